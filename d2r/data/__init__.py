@@ -1,0 +1,1 @@
+"""Boxes as flat columns, and how their image ids and classes line up."""

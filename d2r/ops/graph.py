@@ -1,0 +1,129 @@
+"""The overlap graph: the pairs of boxes in one group that overlap.
+
+Pairs come in blocks, so memory stays bounded even when every box overlaps every other. Candidates come
+from a sweep along x, inside horizontal strips where a scene is crowded, so time follows the number of
+pairs that touch and not the square of the group's size. Overlaps carry no gradient.
+"""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from d2r.ops.boxes import area, at_least_float32, intersection, share
+from d2r.ops.groups import expand_ranges, sort_key
+
+_FEW_BOXES = 160  # up to here, comparing all pairs costs less than the operator calls of a sweep
+_CROWDED = 24  # candidates a box at which strips start to pay
+
+
+class Pairs(NamedTuple):
+    """(P,) rows of the two boxes of each pair, and their IoU."""
+
+    first: Tensor
+    second: Tensor
+    iou: Tensor
+
+    def where(self, mask: Tensor) -> "Pairs":
+        rows = mask.nonzero()[:, 0]
+        return Pairs(*(column.index_select(0, rows) for column in self))
+
+
+def pairs_per_block(device: torch.device) -> int:
+    """Small enough for a CPU's cache; large enough to keep a GPU busy."""
+    return 1 << 18 if device.type == "cpu" else 1 << 25
+
+
+def overlaps(boxes: Tensor, group: Tensor, above: float = 0.0) -> Iterator[Pairs]:
+    """Each unordered pair of the (N, 4) boxes in the same (N,) group with IoU over ``above``, once."""
+    boxes = at_least_float32(boxes.detach())
+    areas = area(boxes)
+    if len(boxes) <= _FEW_BOXES:
+        first, second = (group[:, None] == group).triu_(1).nonzero().unbind(1)
+        yield _measure(boxes, areas, first, boxes, areas, second, above)
+        return
+    rows, count = _sweep(boxes, group, above)
+    starts_here = None
+    if count.sum() > _CROWDED * len(boxes):
+        owner, strip, is_top = _strips(boxes, group)
+        order, count_in_strips = _sweep(boxes[owner], strip, above)
+        if count_in_strips.sum() < count.sum():
+            rows, count, starts_here = owner[order], count_in_strips, is_top[order]
+    boxes, areas = boxes.index_select(0, rows), areas.index_select(0, rows)
+    for first, second in _blocks(torch.arange(1, len(rows) + 1, device=rows.device), count):
+        pairs = _measure(boxes, areas, first, boxes, areas, second, above)
+        if starts_here is not None:  # two boxes can share many strips: count them in the first
+            pairs = pairs.where(starts_here[pairs.first] | starts_here[pairs.second])
+        yield Pairs(rows.index_select(0, pairs.first), rows.index_select(0, pairs.second), pairs.iou)
+
+
+def overlaps_between(
+    a: Tensor, group_a: Tensor, b: Tensor, group_b: Tensor, above: float = 0.0
+) -> Iterator[Pairs]:
+    """Each pair of a row of (N, 4) ``a`` and a row of (M, 4) ``b`` in one group with IoU over ``above``."""
+    a, b = at_least_float32(a.detach()), at_least_float32(b.detach())
+    area_a, area_b = area(a), area(b)
+    for first, second in _starting_inside(a, group_a, b, group_b, above, ties=True):
+        yield _measure(a, area_a, first, b, area_b, second, above)
+    for second, first in _starting_inside(b, group_b, a, group_a, above, ties=False):
+        yield _measure(a, area_a, first, b, area_b, second, above)
+
+
+def join(blocks: Iterator[Pairs]) -> Pairs:
+    """All blocks as one list, for callers that know it to be small."""
+    listed = list(blocks)
+    return listed[0] if len(listed) == 1 else Pairs(*map(torch.cat, zip(*listed, strict=True)))
+
+
+def _measure(
+    a: Tensor, area_a: Tensor, first: Tensor, b: Tensor, area_b: Tensor, second: Tensor, above: float
+) -> Pairs:
+    shared = intersection(a.index_select(0, first), b.index_select(0, second))
+    iou = share(shared, area_a.index_select(0, first) + area_b.index_select(0, second) - shared)
+    return Pairs(first, second, iou).where(iou > above)
+
+
+def _reach(boxes: Tensor, group: Tensor, above: float) -> Tensor:
+    """The key of the last x at which a box further right can start and still overlap by ``above``."""
+    return sort_key(group, torch.lerp(boxes[:, 2], boxes[:, 0], 0.999 * above))
+
+
+def _sweep(boxes: Tensor, group: Tensor, above: float) -> tuple[Tensor, Tensor]:
+    """Rows by (group, x1), and for each how many of the next ones can overlap it."""
+    key, rows = sort_key(group, boxes[:, 0]).sort(stable=True)
+    end = torch.searchsorted(key, _reach(boxes, group, above).index_select(0, rows), right=True)
+    return rows, (end - torch.arange(1, len(rows) + 1, device=rows.device)).relu_()
+
+
+def _starting_inside(
+    a: Tensor, group_a: Tensor, b: Tensor, group_b: Tensor, above: float, ties: bool
+) -> Iterator[tuple[Tensor, Tensor]]:
+    key, rows = sort_key(group_b, b[:, 0]).sort(stable=True)
+    start = torch.searchsorted(key, sort_key(group_a, a[:, 0]), right=not ties)
+    end = torch.searchsorted(key, _reach(a, group_a, above), right=True)
+    for first, second in _blocks(start, (end - start).relu_()):
+        yield first, rows.index_select(0, second)
+
+
+def _strips(boxes: Tensor, group: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Copy each box into the strips that it touches: its row, the strip, and whether it starts there."""
+    _, group, size = group.unique(return_inverse=True, return_counts=True)
+    top, bottom = boxes[:, 1].double(), boxes[:, 3].double()
+    height = (2 * top.new_zeros(len(size)).index_add_(0, group, (bottom - top).relu()) / size)[group]
+    first, last = (share(y, height).floor().clamp(-(2**30), 2**30).long() for y in (top, bottom))
+    owner, strip = expand_ranges(first, (last - first + 1).relu_())
+    return owner, ((group[owner] << 32) + strip).unique(return_inverse=True)[1], strip == first[owner]
+
+
+def _blocks(start: Tensor, count: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """``expand_ranges`` a block at a time. There is always at least one block."""
+    limit, total = pairs_per_block(count.device), int(count.sum())
+    if total <= limit:
+        yield expand_ranges(start, count, total)
+        return
+    cuts = torch.searchsorted(count.cumsum(0), torch.arange(limit, total, limit, device=count.device))
+    for low, high in pairwise(sorted({0, *cuts.tolist(), len(count)})):
+        owner, item = expand_ranges(start[low:high], count[low:high])
+        yield owner + low, item

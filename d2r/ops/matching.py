@@ -1,0 +1,39 @@
+"""Matching boxes to ground-truth objects."""
+
+import torch
+from torch import Tensor
+
+from d2r.ops.graph import overlaps_between
+
+
+def best_overlap(a: Tensor, group_a: Tensor, b: Tensor, group_b: Tensor) -> tuple[Tensor, Tensor]:
+    """For each of the (N, 4) ``a``: its largest IoU with a ``b`` of its group, and that row (-1: none).
+
+    Of equal overlaps the earlier row wins. The IoU carries no gradient.
+    """
+    best = torch.zeros(len(a), dtype=torch.promote_types(a.dtype, b.dtype), device=a.device)
+    best = best.to(torch.promote_types(best.dtype, torch.float32))
+    row = torch.full_like(group_a, len(b))
+    for pairs in overlaps_between(a, group_a, b, group_b):
+        raised = best.scatter_reduce(0, pairs.first, pairs.iou, "amax")
+        pairs = pairs.where(pairs.iou == raised[pairs.first])
+        row = row.masked_fill(raised > best, len(b)).scatter_reduce_(0, pairs.first, pairs.second, "amin")
+        best = raised
+    return best, row.masked_fill_(row == len(b), -1)
+
+
+def greedy_match(left: Tensor, right: Tensor, left_size: int, right_size: int) -> Tensor:
+    """The edges taken by going down a list of (P,) edges and taking each whose two ends are still free.
+
+    An edge that is the first at both of its ends is certain, so each round takes all of those at once.
+    """
+    edges = torch.arange(len(left), device=left.device)
+    taken = torch.zeros_like(edges, dtype=torch.bool)
+    at_left, at_right = edges.new_empty(left_size), edges.new_empty(right_size)
+    while len(edges):
+        first_left = at_left.scatter_reduce_(0, left, edges, "amin", include_self=False)[left]
+        first_right = at_right.scatter_reduce_(0, right, edges, "amin", include_self=False)[right]
+        taken[edges] = (first_left == edges) & (first_right == edges)
+        free = (~(taken[first_left] | taken[first_right])).nonzero()[:, 0]
+        edges, left, right = edges[free], left[free], right[free]
+    return taken.nonzero()[:, 0]
