@@ -14,10 +14,12 @@ class Classes:
     Attributes:
         names: the name of each label, where known.
         numbered: false if the source has only names, and its labels were made up for it.
+        groups: the supercategory of each label, where known.
     """
 
     names: Mapping[int, str] = field(default_factory=dict)
     numbered: bool = True
+    groups: Mapping[int, str] = field(default_factory=dict)
 
     @classmethod
     def from_names(cls, names: Iterable[str]) -> "Classes":
