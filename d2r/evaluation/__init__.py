@@ -1,0 +1,1 @@
+"""Average precision, bounds, error types and calibration error."""

@@ -1,0 +1,165 @@
+"""Mean average precision of detections, and its upper bound."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from d2r.data.align import align
+from d2r.data.tables import Detections, GroundTruth
+from d2r.errors import InputError
+from d2r.evaluation.matched import Matched
+from d2r.evaluation.protocol import Protocol
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_SIZE_RANGES = {"small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, 1e10)}
+
+
+@dataclass(frozen=True, repr=False)
+class Evaluation:
+    """Figures from 0 to 1. ``None`` is undefined, such as the AP of a class without objects.
+
+    Attributes:
+        figures: ``mAP``, ``AP50``, ``AP75`` and ``AR``; for COCO also ``AR1``, ``AR10``, and ``AP_small``
+            to ``AR_large``. ``result["AP_small"]`` reads one.
+        per_class: the AP of each class, by name.
+        objects: how many objects of each class count.
+    """
+
+    protocol: Protocol
+    figures: dict[str, float | None]
+    per_class: dict[str, float | None]
+    objects: dict[str, int]
+
+    @property
+    def mAP(self) -> float:
+        """The mean over the thresholds and the classes that have objects. NaN if there are none."""
+        return math.nan if self.figures["mAP"] is None else self.figures["mAP"]
+
+    @property
+    def AP50(self) -> float | None:
+        return self.figures["AP50"]
+
+    @property
+    def AP75(self) -> float | None:
+        return self.figures["AP75"]
+
+    def __getitem__(self, name: str) -> Any:
+        return self.to_dict()[name]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values, ready for JSON."""
+        return {**self.figures, "per_class": dict(self.per_class)}
+
+    def to_pandas(self) -> "pd.DataFrame":
+        """One row a class: its AP and its number of objects."""
+        import pandas as pd
+
+        columns = {"AP": pd.Series(self.per_class, dtype=float), "objects": pd.Series(self.objects)}
+        return pd.DataFrame(columns).rename_axis("class")
+
+    def __repr__(self) -> str:
+        shown = {name: self.figures[name] for name in ("mAP", "AP50", "AP75")}
+        figures = ", ".join(f"{name}={value:.4f}" for name, value in shown.items() if value is not None)
+        return f"Evaluation({figures or 'no objects'}; {self.protocol})"
+
+    def _repr_html_(self) -> str:
+        return f"<p>{self!r}</p>{self.to_pandas().to_html(float_format='{:.3f}'.format, max_rows=20)}"
+
+
+def evaluate(
+    found: Detections,
+    truth: GroundTruth,
+    protocol: str | Protocol = "coco",
+    *,
+    iou: float | None = None,
+    cap: int | None = None,
+    name: str = "detections",
+) -> Evaluation:
+    """Score detections on every image of the ground truth.
+
+    Args:
+        protocol: ``coco``, ``voc07`` or ``voc12``.
+        iou: one threshold in place of the protocol's.
+        cap: how many detections of an image and class count, in place of the protocol's.
+        name: what messages call ``found``.
+    """
+    return summarise(matched(found, truth, Protocol.named(protocol, iou=iou, cap=cap), name))
+
+
+def matched(found: Detections, truth: GroundTruth, protocol: Protocol, name: str = "detections") -> Matched:
+    """Check a user's detections, line them up with the ground truth and match them."""
+    if not isinstance(found, Detections):
+        raise InputError(f"{name} must be one detector's Detections, not {type(found).__name__}")
+    broken = ~(found.scores.isfinite() & found.boxes.isfinite().all(1))
+    if broken.any():
+        raise InputError(f"{name}: box {int(broken.nonzero()[0])} has a score or corner that is not finite")
+    return Matched(align(found, truth, name), truth, protocol)
+
+
+def summarise(result: Matched) -> Evaluation:
+    """Every standard figure of matched detections."""
+    protocol, ap = result.protocol, result.average_precision()
+    figures = {"mAP": ap, "AP50": at_iou(ap, protocol, 0.5), "AP75": at_iou(ap, protocol, 0.75)}
+    recalls = {"AR": result.recall()}
+    if protocol.name == "coco":
+        recalls = {"AR1": result.recall(1), "AR10": result.recall(10), **recalls}
+        for size, limits in _SIZE_RANGES.items():
+            figures[f"AP_{size}"], recalls[f"AR_{size}"] = result.in_size_range(*limits)
+    return Evaluation(
+        protocol,
+        {name: _defined(values.nanmean().item()) for name, values in (figures | recalls).items()},
+        dict(zip(result.names, map(_defined, ap.mean(0).tolist()), strict=True)),
+        dict(zip(result.names, result.objects.tolist(), strict=True)),
+    )
+
+
+def mean_ap(found: Detections, truth: GroundTruth, protocol: str | Protocol = "coco") -> float:
+    """Only the mAP, of detections that already have the ground truth's images and labels."""
+    return Matched(found, truth, Protocol.named(protocol)).average_precision().nanmean().item()
+
+
+def maximal_map(
+    found: Detections | Mapping[str, Detections],
+    truth: GroundTruth,
+    protocol: str | Protocol = "coco",
+    *,
+    iou: float | None = None,
+) -> Evaluation:
+    """What a perfect ranking of these detectors' boxes would reach: the highest recall of each class.
+
+    It bounds methods that only choose among boxes. One that moves boxes can pass it.
+    """
+    protocol = Protocol.named(protocol, iou=iou)
+    uncapped = Protocol(protocol.name, protocol.thresholds, None)
+    sources = {"detections": found} if isinstance(found, Detections) else found
+    if not sources:
+        raise InputError("the maximal mAP needs at least one detector")
+    best = torch.zeros(len(truth), dtype=torch.float64, device="cpu")
+    for name, source in sources.items():
+        result = matched(source, truth, uncapped, name)
+        best.scatter_reduce_(0, result.pairs.second.cpu(), result.pairs.iou.cpu(), "amax")
+    reached = (best >= best.new_tensor(protocol.thresholds)[:, None]) & ~truth.crowd.cpu()
+    recall = best.new_zeros(len(reached), len(result.names))
+    recall = recall.index_add_(1, result.truth.labels.cpu(), reached.double()) / result.objects.cpu()
+    figures = {"mAP": recall, "AP50": at_iou(recall, protocol, 0.5), "AP75": at_iou(recall, protocol, 0.75)}
+    return Evaluation(
+        protocol,
+        {name: _defined(values.nanmean().item()) for name, values in figures.items()},
+        dict(zip(result.names, map(_defined, recall.mean(0).tolist()), strict=True)),
+        dict(zip(result.names, result.objects.tolist(), strict=True)),
+    )
+
+
+def at_iou(values: Tensor, protocol: Protocol, iou: float) -> Tensor:
+    """The rows of (T, C) values that are at one threshold: one, or none if the protocol lacks it."""
+    return values[[row for row, value in enumerate(protocol.thresholds) if math.isclose(value, iou)]]
+
+
+def _defined(value: float) -> float | None:
+    return None if math.isnan(value) else value

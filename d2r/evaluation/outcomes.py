@@ -1,0 +1,107 @@
+"""Which boxes are true positives, by each protocol's own matching rule."""
+
+import torch
+from torch import Tensor
+
+from d2r.evaluation.protocol import Protocol
+from d2r.ops import best_overlap, coverage, greedy_match, overlaps_between
+from d2r.ops.boxes import at_least_float32
+from d2r.ops.graph import Pairs, join
+from d2r.ops.groups import best_first
+
+TRUE, FALSE, IGNORED = 1, 0, -1
+
+
+def outcomes(
+    boxes: Tensor,
+    scores: Tensor,
+    group: Tensor,
+    truth_boxes: Tensor,
+    truth_group: Tensor,
+    crowd: Tensor,
+    protocol: Protocol,
+) -> Tensor:
+    """(N, T) int8 for each box and IoU threshold: 1 true positive, 0 false positive, -1 ignored.
+
+    The protocol's cap is not applied. Of two equal scores the earlier row chooses first.
+
+    Args:
+        boxes, scores, group: (N, 4), (N,) and (N,) int64, such as ``image * classes + class``.
+        truth_boxes, truth_group, crowd: (M, 4), (M,) and (M,) bool.
+    """
+    pairs = candidates(boxes, group, truth_boxes, truth_group, crowd, protocol)
+    pairs = reorder(pairs, best_first(scores.index_select(0, pairs.first), torch.zeros_like(pairs.first)))
+    box, level, target = match(pairs, crowd, crowd, len(boxes), protocol)
+    return tabulate(box, level, crowd[target], excused(boxes, protocol), protocol)
+
+
+def excused(boxes: Tensor, protocol: Protocol) -> Tensor:
+    """(N,) boxes that are never false positives: pycocotools skips those with a negative area."""
+    return (signed_area(boxes) < 0) & (protocol.name == "coco")
+
+
+def signed_area(boxes: Tensor) -> Tensor:
+    """(N, 4) -> (N,) width times height, negative for a box that is inverted along one axis."""
+    x1, y1, x2, y2 = at_least_float32(boxes.detach()).unbind(1)
+    return (x2 - x1) * (y2 - y1)
+
+
+def reorder(pairs: Pairs, order: Tensor) -> Pairs:
+    return Pairs(*(column.index_select(0, order) for column in pairs))
+
+
+def candidates(
+    boxes: Tensor, group: Tensor, truth_boxes: Tensor, truth_group: Tensor, crowd: Tensor, protocol: Protocol
+) -> Pairs:
+    """The objects that each box could match, by box and then from its first choice to its last.
+
+    The VOC devkit offers a box only the object that it overlaps most. COCO offers them all, the later of
+    two equal ones first, and measures a crowd by how much of the box it covers.
+    """
+    lowest = min(_levels(protocol))
+    if protocol.name != "coco":
+        iou, row = best_overlap(boxes, group, truth_boxes, truth_group)
+        return Pairs(torch.arange(len(boxes), device=boxes.device), row, iou).where(iou >= lowest)
+
+    def close_enough(pairs: Pairs) -> Pairs:
+        rows = crowd[pairs.second].nonzero()[:, 0]
+        if len(rows):
+            pairs.iou[rows] = coverage(boxes[pairs.first[rows]], truth_boxes[pairs.second[rows]]).detach()
+        return pairs.where(pairs.iou >= lowest)
+
+    pairs = join(map(close_enough, overlaps_between(boxes, group, truth_boxes, truth_group)))
+    pairs = reorder(pairs, (-pairs.second).argsort(stable=True))
+    return reorder(pairs, best_first(pairs.iou, pairs.first))
+
+
+def match(
+    pairs: Pairs, crowd: Tensor, ignored: Tensor, size: int, protocol: Protocol
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Every match at every threshold: (K,) its box, the threshold's position, and its object.
+
+    Args:
+        pairs: ``candidates``, with better boxes first.
+        crowd: (M,) objects that any number of boxes can match.
+        ignored: (M,) crowds and other objects that a box takes only when it can get nothing else.
+        size: the number of boxes.
+    """
+    levels = pairs.iou.new_tensor(_levels(protocol))
+    pairs = reorder(pairs, ignored[pairs.second].argsort(stable=True))
+    pair, level = (pairs.iou[:, None] >= levels).nonzero().unbind(1)
+    seat = torch.where(crowd[pairs.second], len(crowd) + pairs.first, pairs.second)  # a crowd seats everyone
+    count = len(levels)
+    left = (pairs.first * count).index_select(0, pair).add_(level)
+    right = (seat * count).index_select(0, pair).add_(level)
+    taken = greedy_match(left, right, size * count, (len(crowd) + size) * count)
+    pair = pair.index_select(0, taken)
+    return pairs.first.index_select(0, pair), level.index_select(0, taken), pairs.second.index_select(0, pair)
+
+
+def tabulate(box: Tensor, level: Tensor, on_ignored: Tensor, excused: Tensor, protocol: Protocol) -> Tensor:
+    """(N, T) outcomes from (K,) matches. An unmatched box is a false positive unless it is (N,) excused."""
+    table = (-excused.to(torch.int8))[:, None].repeat(1, len(protocol.thresholds))
+    return table.index_put_((box, level), 1 - 2 * on_ignored.to(torch.int8))
+
+
+def _levels(protocol: Protocol) -> list[float]:
+    return [min(value, 1 - 1e-10) for value in protocol.thresholds]

@@ -1,0 +1,49 @@
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.multiprocessing as mp
+
+from d2r.evaluation.evaluate import evaluate
+from d2r.evaluation.metric import MeanAP
+from d2r.evaluation.protocol import Protocol
+from tests.evaluation.scenes import random_scene
+
+
+def batch(found, truth, ids):
+    truth = truth.subset(ids)
+    return tuple(replace(table, labels=table.labels - 1) for table in (found.on(truth.images), truth))
+
+
+@pytest.mark.parametrize("protocol", [Protocol.named("coco", cap=7), "voc07", "voc12"])
+def test_batches_in_any_order_give_the_figure_of_the_whole(protocol, device):
+    found, truth = (table.to(device) for table in random_scene(0))
+    metric = MeanAP(3, protocol).to(device).half()
+    for ids in ([4, 1], [5], [3, 0, 2]):
+        metric.update(*batch(found, truth, ids))
+    result, expected = metric.compute(), evaluate(found, truth, protocol)
+    assert result["mAP"].item() == pytest.approx(expected.mAP, abs=1e-12)
+    assert result["AP50"].item() == pytest.approx(expected.AP50, abs=1e-12)
+    assert result["per_class"].isnan().tolist() == [False, False, True]
+
+
+def run_rank(rank, folder):
+    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
+    found, truth = random_scene(0)
+    metric, results = MeanAP(3), []
+    for shards in ([[[0, 5], [2], [1]], [[3, 4]]], [[], [range(6)]], [[range(6)], [[]]]):
+        for ids in shards[rank]:
+            metric.update(*batch(found, truth, ids))
+        results.append(metric.compute()["mAP"].item())
+        metric.reset()
+    (folder / f"{rank}.json").write_text(json.dumps(results))
+    dist.destroy_process_group()
+
+
+def test_uneven_idle_and_empty_ranks(tmp_path):
+    mp.spawn(run_rank, (tmp_path,), nprocs=2)
+    expected = [evaluate(*random_scene(0)).mAP] * 3
+    for rank in range(2):
+        assert json.loads((tmp_path / f"{rank}.json").read_text()) == pytest.approx(expected, abs=1e-12)
