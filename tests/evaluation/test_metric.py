@@ -2,7 +2,6 @@ import json
 from dataclasses import replace
 
 import pytest
-import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 
