@@ -1,0 +1,1 @@
+"""Comparing methods on a user's data, plots, and the HTML report."""
