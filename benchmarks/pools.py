@@ -1,0 +1,58 @@
+"""The real pools (docs/data.md), found through the environment variable D2R_DATA."""
+
+import os
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import d2r
+from d2r.data.tables import Detections, GroundTruth
+
+CLASSIC = ("dpm-v4", "dpm-v2", "mkl")
+POOLS = {
+    "modern": ("voc07", ("ssd300", "yolov2", "mobilenet-yolo", "two-stage")),
+    "classic": ("voc07", CLASSIC),
+    "classic+rcnn": ("voc07", (*CLASSIC, "rcnn")),
+    "faces": ("faces", ("refinedet", "retinaface", "yolov5-face", "yolov7-face")),
+    "coco-detr": ("coco-detr", ("detr-416", "detr-544-flip", "detr-640")),
+    "ssd-alone": ("voc07", ("ssd300",)),
+}
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some images of a pool, and the most detections an image and class that count there."""
+
+    found: dict[str, Detections]
+    truth: GroundTruth
+    cap: int
+
+    def subset(self, ids: list) -> "Part":
+        truth = self.truth.subset(ids)
+        return Part({name: table.on(truth.images) for name, table in self.found.items()}, truth, self.cap)
+
+
+def folder(data_set: str) -> Path:
+    if "D2R_DATA" not in os.environ:
+        raise SystemExit("set D2R_DATA to the folder of real detector outputs (docs/data.md)")
+    return Path(os.environ["D2R_DATA"]) / data_set
+
+
+@cache
+def _truth(data_set: str) -> GroundTruth:
+    return d2r.read_truth(folder(data_set) / ("Annotations" if data_set == "voc07" else "truth.json"))
+
+
+@cache
+def _detections(data_set: str, name: str) -> Detections:
+    return d2r.read_detections(
+        folder(data_set) / "detections" / (name if data_set == "voc07" else f"{name}.json")
+    )
+
+
+def load(pool: str, split: str) -> Part:
+    """A pool on the images of ``fit``, ``eval``, ``images-fit`` or ``images-eval``."""
+    data_set, names = POOLS[pool]
+    found = {name: _detections(data_set, name) for name in names}
+    whole = Part(found, _truth(data_set), 1000 if pool == "faces" else 100)
+    return whole.subset(d2r.read_ids(folder(data_set) / "splits" / f"{split}.txt"))

@@ -1,0 +1,1 @@
+"""The stages, the methods made of them, the fuser and its file."""

@@ -1,0 +1,90 @@
+"""The fuser's file: safetensors, with one metadata key that holds sorted JSON."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import safetensors.torch
+from torch import Tensor
+
+from d2r.errors import InputError
+from d2r.fusion.methods import PARTS
+from d2r.io.atomic import replacing
+from d2r.pipeline.layout import Layout
+from d2r.pipeline.stage import Stage
+
+FORMAT_VERSION = 1
+_KEY = "d2r"
+
+
+def describe(layout: Layout, stages: Sequence[Stage], held_out: Mapping[str, float]) -> dict[str, Any]:
+    """Plain data. A user's own class or function stands in it by name alone."""
+    described = [
+        {
+            "part": stage.part if PARTS.get(stage.part) is type(stage) else _own(type(stage)),
+            "settings": {name: _own(v) if callable(v) else v for name, v in stage.settings().items()},
+        }
+        for stage in stages
+    ]
+    whole = {
+        "format": FORMAT_VERSION,
+        "layout": layout,
+        "stages": described,
+        "held_out": list(held_out.items()),
+    }
+    return msgspec.json.decode(msgspec.json.encode(whole))
+
+
+def rebuild(description: dict[str, Any], own_parts: Iterable[Any]) -> tuple[Layout, list[Stage]]:
+    own = {_own(part)["own"]: part for part in own_parts}
+
+    def resolved(value: Any) -> Any:
+        if not (isinstance(value, dict) and set(value) == {"own"}):
+            return value
+        if value["own"] not in own:
+            raise InputError(f"this fuser uses your own {value['own']}: load it with parts=[{value['own']}]")
+        return own[value["own"]]
+
+    stages = []
+    for stage in description["stages"]:
+        if isinstance(stage["part"], str) and stage["part"] not in PARTS:
+            raise InputError(f"this d2r has no part {stage['part']!r}: upgrade it")
+        part = PARTS[stage["part"]] if isinstance(stage["part"], str) else resolved(stage["part"])
+        stages.append(part(**{name: resolved(value) for name, value in stage["settings"].items()}))
+    layout = msgspec.convert(description["layout"], Layout, str_keys=True)
+    classes = dict(sorted(layout.classes.items()))  # JSON sorts keys as text
+    return Layout(layout.detectors, layout.proposals, classes, layout.protocol), stages
+
+
+def write(path: Path, description: dict[str, Any], state: Mapping[str, Tensor]) -> None:
+    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in state.items()}
+    content = safetensors.torch.save(tensors, {_KEY: json.dumps(description, sort_keys=True)})
+    with replacing(path) as temporary:
+        temporary.write_bytes(content)
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[tuple[dict[str, Any], dict[str, Tensor]]]:
+    """A file's description and tensors. Whatever fails to fit inside the block is blamed on the file."""
+    if not path.is_file():
+        raise InputError(f"{path}: no such file")
+    try:
+        with safetensors.safe_open(path, "pt") as opened:
+            if _KEY not in (metadata := opened.metadata() or {}):
+                raise InputError("a safetensors file, but not a d2r fuser")
+            description = json.loads(metadata[_KEY])
+            if description["format"] > FORMAT_VERSION:
+                raise InputError(f"format {description['format']} is newer than this d2r reads: upgrade d2r")
+            yield description, {name: opened.get_tensor(name) for name in opened.keys()}  # noqa: SIM118
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    except (safetensors.SafetensorError, ValueError, LookupError, TypeError, RuntimeError) as error:
+        cause = " ".join(str(error).split())[:200]
+        raise InputError(f"{path}: not a d2r fuser, or truncated or damaged ({cause})") from error
+
+
+def _own(part: Any) -> dict[str, str]:
+    return {"own": getattr(part, "__name__", type(part).__name__)}

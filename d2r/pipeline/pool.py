@@ -1,0 +1,170 @@
+"""The boxes of all sources on some images, as they pass from stage to stage."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from d2r.data.classes import Classes
+from d2r.data.images import Images
+from d2r.data.tables import Detections, GroundTruth
+from d2r.errors import InputError
+from d2r.evaluation.outcomes import outcomes
+from d2r.evaluation.protocol import Protocol
+from d2r.ops.groups import expand_ranges
+from d2r.ops.matching import best_overlap
+
+_ROWS = ("boxes", "scores", "labels", "image", "source", "origin", "candidate", "features", "chances")
+
+
+@dataclass(eq=False, repr=False)
+class Pool:
+    """N boxes of S detectors on I images, sorted by image. Stages return a new pool and never change one.
+
+    Attributes:
+        boxes: (N, 4) pixel ``xyxy`` with positive area, float32 or float64.
+        scores: (N,) as the last stage left them.
+        labels: (N,) class indices from 0; -1 for a proposal without a class.
+        image: (N,) from 0 to I.
+        source: (N,) from 0 to S.
+        origin: (N,) the row of the joined inputs that each box descends from.
+        classes: the number of classes.
+        present: (I, S) bool: whether the detector was run on the image.
+        sizes: (I, 2) heights and widths; 0 is unknown.
+        candidate: (N,) bool: false for a box that is only context. ``None`` is all true.
+        features: (N, F) float32, named by ``Layout.columns``.
+        chances: (N, T) the probability of being a true positive at each of the stage's ``thresholds``.
+        pixels: for each image a (3, H, W) tensor or a file.
+        proposals: the boxes of the proposal sources.
+        truth: while fitting, the objects, with class indices as labels and sorted by image.
+    """
+
+    boxes: Tensor
+    scores: Tensor
+    labels: Tensor
+    image: Tensor
+    source: Tensor
+    origin: Tensor
+    classes: int
+    present: Tensor
+    sizes: Tensor | None = None
+    candidate: Tensor | None = None
+    features: Tensor | None = None
+    chances: Tensor | None = None
+    pixels: Sequence[Tensor | Path] | None = None
+    proposals: "Pool | None" = None
+    truth: GroundTruth | None = None
+
+    def __len__(self) -> int:
+        return self.boxes.shape[0]
+
+    @property
+    def image_count(self) -> int:
+        return self.present.shape[0]
+
+    @property
+    def group(self) -> Tensor:
+        """(N,) one number for each (image, class)."""
+        return torch.add(self.labels, self.image, alpha=self.classes)
+
+    def with_(self, **changes: Any) -> "Pool":
+        return Pool(**(self.__dict__ | changes))
+
+    def take(self, rows: Tensor) -> "Pool":
+        """The boxes at (K,) rows, which must keep the images in order, or under an (N,) mask."""
+        if rows.dtype == torch.bool:
+            rows = rows.nonzero()[:, 0]
+        columns = self.__dict__
+        return self.with_(**{n: columns[n].index_select(0, rows) for n in _ROWS if columns[n] is not None})
+
+    def candidates(self) -> "Pool":
+        """Without the boxes that are only context."""
+        return self if self.candidate is None else self.with_(candidate=None).take(self.candidate)
+
+    def to(self, device: torch.device | str) -> "Pool":
+        return self.with_(**{name: v.to(device) for name, v in self.__dict__.items() if hasattr(v, "to")})
+
+    def on_images(self, images: Tensor) -> "Pool":
+        """The part on (K,) images, which are renumbered from 0."""
+        images = images.to(self.image.device)
+        image, rows = _rows_of(self.image, images)
+        truth = self.truth
+        if truth is not None:
+            truth_image, truth_rows = _rows_of(truth.image, images)
+            truth = replace(truth.take(truth_rows), image=truth_image, images=Images(range(len(images))))
+        return self.take(rows).with_(
+            image=image,
+            present=self.present[images],
+            sizes=None if self.sizes is None else self.sizes[images],
+            pixels=None if self.pixels is None else [self.pixels[index] for index in images.tolist()],
+            proposals=None if self.proposals is None else self.proposals.on_images(images),
+            truth=truth,
+        )
+
+    def chunks(self, rows: int) -> Iterator[tuple[int, "Pool"]]:
+        """Runs of whole images with about ``rows`` boxes each, and the first image of each."""
+        parts = round(len(self) / rows)
+        cuts = self.image[:: -(-len(self) // parts)][1:].tolist() if parts > 1 else []
+        if not cuts:
+            yield 0, self
+            return
+        for low, high in pairwise(sorted({0, *cuts, self.image_count})):
+            yield low, self.on_images(torch.arange(low, high, device=self.image.device))
+
+    @property
+    def objects(self) -> GroundTruth:
+        if self.truth is None:
+            raise InputError("this step needs ground truth")
+        return self.truth
+
+    def detections(self) -> Detections:
+        """The boxes with class indices as labels, on the images of ``truth``, for evaluation."""
+        return Detections(
+            boxes=self.boxes.detach(),
+            scores=self.scores.detach(),
+            labels=self.labels,
+            image=self.image,
+            images=self.objects.images,
+            classes=self.objects.classes,
+        )
+
+    def outcomes(self, protocol: Protocol) -> Tensor:
+        """(N, T) int8 from greedy matching: 1 true positive, 0 false positive, -1 ignored."""
+        truth = self.objects
+        group = truth.image * self.classes + truth.labels
+        objects = truth.boxes.to(self.boxes.dtype)
+        return outcomes(
+            self.boxes.detach(), self.scores.detach(), self.group, objects, group, truth.crowd, protocol
+        )
+
+    def nearest_objects(self) -> tuple[Tensor, Tensor]:
+        """(N,) each box's largest IoU with an object of its class, crowds too, and its row (-1: none)."""
+        truth = self.objects
+        group = truth.image * self.classes + truth.labels
+        return best_overlap(self.boxes, self.group, truth.boxes.to(self.boxes.dtype), group)
+
+
+def join_pools(whole: Pool, parts: Sequence[tuple[int, Pool]]) -> Pool:
+    """Put what became of ``whole.chunks`` together again."""
+    if len(parts) == 1:
+        return parts[0][1]
+    pools = [part.with_(image=part.image + first).__dict__ for first, part in parts]
+    return whole.with_(
+        **{n: None if pools[0][n] is None else torch.cat([p[n] for p in pools]) for n in _ROWS}
+    )
+
+
+def indexed_truth(truth: GroundTruth, classes: dict[int, str]) -> GroundTruth:
+    """``truth``, whose labels are the sorted keys of ``classes``, as a pool holds it."""
+    labels = torch.searchsorted(truth.labels.new_tensor(list(classes)), truth.labels.contiguous())
+    indexed = replace(truth, labels=labels, classes=Classes(dict(enumerate(classes.values()))), extras={})
+    return indexed.take(truth.image.argsort(stable=True))
+
+
+def _rows_of(image: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
+    start = torch.searchsorted(image, wanted)
+    return expand_ranges(start, torch.searchsorted(image, wanted, right=True) - start)

@@ -1,0 +1,35 @@
+"""Splitting images in two, with related images on the same side."""
+
+from collections.abc import Hashable, Mapping
+
+import torch
+from torch import Tensor
+
+from d2r.data.images import ImageId, Images
+from d2r.errors import InputError
+
+Groups = Mapping[ImageId, Hashable]
+"""The video, patient or scene of each image, by image id."""
+
+
+def split_images(
+    images: Images, share: float, seed: int, groups: Groups | None = None
+) -> tuple[Tensor, Tensor]:
+    """The sorted positions of the images that stay, and of about ``share`` of them that are set aside."""
+    if not 0 <= share < 1:
+        raise InputError(f"the share of images to set aside must be from 0 to under 1, not {share:g}")
+    group = torch.arange(len(images), device="cpu") if groups is None else _numbered(images, groups)
+    sizes = group.bincount()
+    order = torch.randperm(len(sizes), generator=torch.Generator().manual_seed(seed), device="cpu")
+    taken = int((sizes[order].cumsum(0) - sizes[order] / 2 <= share * len(images)).sum())
+    aside = torch.isin(group, order[: min(max(taken, share > 0), len(sizes) - 1)])
+    return (~aside).nonzero()[:, 0], aside.nonzero()[:, 0]
+
+
+def _numbered(images: Images, groups: Groups) -> Tensor:
+    rows = Images(list(groups)).locate(images)
+    if (rows < 0).any():
+        raise InputError(f"image {images.ids[int(rows.argmin())]!r} has no group")
+    names = list(groups.values())
+    numbers: dict[Hashable, int] = {}
+    return rows.new_tensor([numbers.setdefault(names[row], len(numbers)) for row in rows.tolist()])
