@@ -4,7 +4,37 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from d2r.data.classes import Classes as Classes
+    from d2r.data.images import Images as Images
+    from d2r.data.simulate import simulate as simulate
     from d2r.data.tables import Detections as Detections
+    from d2r.data.tables import GroundTruth as GroundTruth
+    from d2r.errors import InputError as InputError
+    from d2r.evaluation.diagnosis import diagnose as diagnose
+    from d2r.evaluation.evaluate import evaluate as evaluate
+    from d2r.evaluation.evaluate import maximal_map as maximal_map
+    from d2r.evaluation.metric import MeanAP as MeanAP
+    from d2r.evaluation.protocol import Protocol as Protocol
+    from d2r.fusion.collect import collect as collect
+    from d2r.fusion.drop_in import weighted_boxes_fusion as weighted_boxes_fusion
+    from d2r.fusion.ensemble import Ensemble as Ensemble
+    from d2r.fusion.fuser import Fuser as Fuser
+    from d2r.fusion.transformers_detector import TransformersDetector as TransformersDetector
+    from d2r.fusion.views import View as View
+    from d2r.io import read_detections as read_detections
+    from d2r.io import read_ids as read_ids
+    from d2r.io import read_images as read_images
+    from d2r.io import read_proposals as read_proposals
+    from d2r.io import read_truth as read_truth
+    from d2r.io import write_detections as write_detections
+    from d2r.io import write_truth as write_truth
+    from d2r.pipeline.layout import Layout as Layout
+    from d2r.pipeline.pool import Pool as Pool
+    from d2r.pipeline.stage import Feature as Feature
+    from d2r.report.compare import compare as compare
+    from d2r.training.datamodule import FusionDataModule as FusionDataModule
+    from d2r.training.fit import fit as fit
+    from d2r.training.module import FusionModule as FusionModule
 
 # Names load on first use, so that `d2r --help` starts at once and fusing never loads Lightning.
 _HOMES = {
@@ -18,14 +48,22 @@ _HOMES = {
     "GroundTruth": "data.tables",
     "Images": "data.images",
     "InputError": "errors",
+    "Layout": "pipeline.layout",
     "MeanAP": "evaluation.metric",
+    "Pool": "pipeline.pool",
+    "Protocol": "evaluation.protocol",
+    "TransformersDetector": "fusion.transformers_detector",
+    "View": "fusion.views",
     "collect": "fusion.collect",
     "compare": "report.compare",
+    "diagnose": "evaluation.diagnosis",
     "evaluate": "evaluation.evaluate",
     "fit": "training.fit",
+    "maximal_map": "evaluation.evaluate",
     "read_detections": "io",
     "read_ids": "io",
     "read_images": "io",
+    "read_proposals": "io",
     "read_truth": "io",
     "simulate": "data.simulate",
     "weighted_boxes_fusion": "fusion.drop_in",
