@@ -1,0 +1,86 @@
+"""The losses, ξ in Detect2Rank's eq. 5.
+
+Each is ``loss(scores, targets)``: (N,) scores in, (N,) losses out, for the caller to add up. A pair's loss is
+charged to the row that should rank higher. Your own loss has the same signature.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn.functional import softplus
+
+from d2r.errors import InputError
+from d2r.rankers.pairs import Preferences
+from d2r.rankers.targets import Targets
+
+Loss = Callable[[Tensor, Targets], Tensor]
+
+
+def hinge(scores: Tensor, targets: Targets) -> Tensor:
+    """PoW1, the support vector classifier: max(0, 1 - y s)."""
+    return targets.counted * (1 - targets.sign * scores).relu()
+
+
+def logistic(scores: Tensor, targets: Targets) -> Tensor:
+    """PoW2, logistic regression: log(1 + exp(-y s))."""
+    return targets.counted * softplus(-targets.sign * scores)
+
+
+def squared_epsilon_insensitive(scores: Tensor, targets: Targets, epsilon: float = 0.1) -> Tensor:
+    """PoW3, support vector regression of the overlap: max(0, |overlap - s| - ε)², with liblinear's ε."""
+    return targets.counted * ((targets.overlap - scores).abs() - epsilon).relu().square()
+
+
+def ranksvm(scores: Tensor, targets: Targets) -> Tensor:
+    """PaW1: max(0, 1 + s_i - s_j), where j has the larger overlap."""
+    return pairwise(scores, targets.overlap_pairs, lambda lead: (1 - lead).relu())
+
+
+def ranknet(scores: Tensor, targets: Targets) -> Tensor:
+    """log(1 + exp(s_i - s_j)), where j has the larger overlap."""
+    return pairwise(scores, targets.overlap_pairs, _cross_entropy)
+
+
+def lambdarank(scores: Tensor, targets: Targets) -> Tensor:
+    """RankNet's loss on pairs of a true and a false row, times the change in AP of their swap."""
+    return pairwise(scores, targets.ap_pairs(scores), _cross_entropy)
+
+
+def pairwise(scores: Tensor, pairs: Preferences, cost: Callable[[Tensor], Tensor]) -> Tensor:
+    """(N,) the weighted ``cost`` of the better row's lead in each pair, added up at that row."""
+    costs = pairs.weight * cost(_lead(scores, pairs))
+    return costs.new_zeros(len(scores)).index_add(0, pairs.better, costs)
+
+
+def lambdas(scores: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
+    """(N,) first and second derivatives of the sum of ``lambdarank`` by each score, for boosting."""
+    pairs = targets.ap_pairs(scores)
+    wrong = (-_lead(scores.detach(), pairs)).sigmoid()
+    pull = pairs.weight * wrong
+    rows, zeros = torch.cat([pairs.better, pairs.worse]), pull.new_zeros(len(scores))
+    gradient = zeros.index_add(0, rows, torch.cat([-pull, pull]))
+    return gradient, zeros.index_add(0, rows, (pull * (1 - wrong)).repeat(2))
+
+
+def _lead(scores: Tensor, pairs: Preferences) -> Tensor:
+    return scores.index_select(0, pairs.better) - scores.index_select(0, pairs.worse)
+
+
+def _cross_entropy(lead: Tensor) -> Tensor:
+    return softplus(-lead)
+
+
+LOSSES: dict[str, Loss] = {
+    loss.__name__: loss
+    for loss in (hinge, logistic, squared_epsilon_insensitive, ranksvm, ranknet, lambdarank)
+}
+
+
+def loss_named(loss: str | Loss) -> Loss:
+    """One of ``LOSSES``, or the function that was given."""
+    if callable(loss):
+        return loss
+    if loss not in LOSSES:
+        raise InputError(f"unknown loss {loss!r}; the losses are {list(LOSSES)}")
+    return LOSSES[loss]

@@ -1,0 +1,94 @@
+"""Sampled pairs of rows inside lists, and the change in AP when a pair swaps places.
+
+A list is one class over a whole data set, so its pair matrix is never built. Each row draws a few partners,
+one from each stratum of the rows that it should beat, and weighs each by the size of its stratum. A weighted
+sum over the sample is then an unbiased estimate of the sum over all pairs, and exact for short lists.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from d2r.ops.groups import best_first, position_in_run
+
+
+class Preferences(NamedTuple):
+    """(P,) the row that should rank higher, the row that should rank lower, and the pair's weight."""
+
+    better: Tensor
+    worse: Tensor
+    weight: Tensor
+
+
+def graded_pairs(grades: Tensor, lists: Tensor, partners: int = 16, seed: int = 0) -> Preferences:
+    """Pairs of one of the (N,) lists whose (N,) grades differ. Equal grades make no pair."""
+    order = best_first(grades, lists)
+    grades, lists = grades[order], lists[order]
+    run = ((grades != grades.roll(1)) | (lists != lists.roll(1))).cumsum(0)
+    start = torch.searchsorted(run, run, right=True)
+    count = torch.searchsorted(lists, lists, right=True) - start
+    rows = count.nonzero()[:, 0]
+    owner, item, weight = _draw(count[rows], partners, seed, favour_first=False)
+    return Preferences(order[rows][owner], order[start[rows][owner] + item], weight)
+
+
+def swap_pairs(
+    scores: Tensor, outcomes: Tensor, lists: Tensor, objects: Tensor, partners: int = 16, seed: int = 0
+) -> Preferences:
+    """Pairs of a true and a false row, weighted by how much their swap would change their list's AP.
+
+    The best-scored false rows carry most of the gradient, so their strata are the smallest.
+
+    Args:
+        scores, lists: (N,). Of two equal scores the earlier row ranks higher.
+        outcomes: (N, T) at each IoU threshold: 1 true, 0 false, -1 ignored. AP is the mean over the T.
+        objects: (L,) the number of objects of each list, by which AP divides.
+    """
+    order = best_first(scores, lists)
+    level, place = (outcomes[order].T >= 0).nonzero().unbind(1)
+    rows = order[place]
+    true, ranked = outcomes[rows, level] > 0, level * len(objects) + lists[rows]
+    hits, misses = true.nonzero()[:, 0], (~true).nonzero()[:, 0]
+    start = torch.searchsorted(ranked[misses], ranked[hits])
+    count = torch.searchsorted(ranked[misses], ranked[hits], right=True) - start
+    owner, item, weight = _draw(count, partners, seed, favour_first=True)
+    hit, miss = hits[owner], misses[start[owner] + item]
+    change = ap_change(true, ranked, hit, miss, objects.repeat(outcomes.shape[1])).abs()
+    return Preferences(rows[hit], rows[miss], weight * change.float() / outcomes.shape[1])
+
+
+def ap_change(true: Tensor, lists: Tensor, first: Tensor, second: Tensor, objects: Tensor) -> Tensor:
+    """(P,) float64: what uninterpolated AP gains when two rows of one list swap places and keep their labels.
+
+    Args:
+        true, lists: (N,) bool and int64, sorted by list and then best first.
+        first, second: (P,) rows.
+        objects: (L,) the number of objects of each list.
+    """
+    position, hit = position_in_run(lists), true.double()
+    rank, before = position + 1, hit.cumsum(0) - hit
+    before = before - before[torch.arange(len(lists), device=lists.device) - position]
+    reciprocals = (hit / rank).cumsum(0)
+    high, low = torch.minimum(first, second), torch.maximum(first, second)
+    # A true row that rises gains its new precision for its old one, and lifts each true row that it passes.
+    passed = reciprocals[low] - hit[low] / rank[low] - reciprocals[high]
+    rise = (before[high] + 1) / rank[high] - (before[low] + hit[low]) / rank[low] + passed
+    return (hit[low] - hit[high]) * rise / objects[lists[high]].clamp_min(1)
+
+
+def _draw(count: Tensor, partners: int, seed: int, favour_first: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """One item from each stratum of each of (K,) ranges: (P,) its range, its offset and the stratum's size."""
+    steps = torch.arange(partners + 1, device=count.device)
+    spare = (count[:, None] - partners).relu()
+    if favour_first:
+        spread = ((spare + 1).double() ** (steps.double() / partners)).round().long() - 1
+    else:
+        spread = spare * steps // partners
+    edges = torch.minimum(steps + spread, count[:, None])
+    owner, stratum = edges.diff().nonzero().unbind(1)
+    low = edges[owner, stratum]
+    size = edges[owner, stratum + 1] - low
+    random = torch.Generator().manual_seed(seed)  # on the CPU, so that every device draws the same pairs
+    drawn = torch.randint(1 << 62, size.shape, generator=random, device="cpu").to(size.device)
+    return owner, low + drawn % size, size.float()
