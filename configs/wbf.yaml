@@ -1,0 +1,5 @@
+# Settings that are left out are searched for on the fit images (docs/wbf.md).
+model:
+  method: wbf
+  options:
+    tune: true
