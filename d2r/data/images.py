@@ -2,12 +2,15 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-ImageId = int | str
+from d2r.data.image_ids import IdIndex
+from d2r.data.image_ids import ImageId as ImageId
+from d2r.errors import InputError
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,17 +45,21 @@ class Images:
             sizes=None if self.sizes is None else self.sizes[rows.cpu()],
         )
 
+    @cached_property
+    def _index(self) -> IdIndex:
+        return IdIndex(self.ids, self.files)
+
     def locate(self, other: "Images") -> Tensor:
-        """(len(other),) the position here of each of ``other``'s images; -1 for one that is not here."""
+        """(len(other),) the position here of each of ``other``'s images; -1 for one that is not here.
+
+        ``42``, ``000042`` and ``000042.jpg`` are the same image. An id that could be two is an error.
+        """
         if other.ids is self.ids:
             return torch.arange(len(self), device="cpu")
-        rows = {_key(name): row for row, name in enumerate(self.ids)}
-        return torch.tensor([rows.get(_key(name), -1) for name in other.ids], dtype=torch.int64, device="cpu")
+        return torch.tensor(self._index.locate(other._index), dtype=torch.int64, device="cpu")
 
     def select(self, ids: Iterable[ImageId]) -> "Images":
         """The images with these ids, in that order. An id that is not here is an error."""
-        from d2r.errors import InputError
-
         wanted = Images(list(dict.fromkeys(ids)))
         rows = self.locate(wanted)
         if (rows < 0).any():
@@ -61,14 +68,19 @@ class Images:
 
     def described_by(self, other: "Images") -> "Images":
         """These images and ids, with the files, folder and missing sizes that ``other`` knows."""
+        if other is self or not len(other) or (other.sizes is None and other.files is None):
+            return self
         rows = other.locate(self)
         sizes = self.sizes
-        if other.sizes is not None and len(other):
+        if other.sizes is not None:
             known = other.sizes[rows] * (rows >= 0)[:, None]
             sizes = known if sizes is None else torch.where(sizes > 0, sizes, known)
-        if other.files is None:
+        if other.files is None or (self.folder and not other.folder):
             return replace(self, sizes=sizes)
-        files = [other.files[row] if row >= 0 else None for row in rows.tolist()]
+        own = self.files or [None] * len(self)
+        files = [
+            (row >= 0 and other.files[row]) or file for row, file in zip(rows.tolist(), own, strict=True)
+        ]
         return Images(self.ids, files, sizes, other.folder)
 
 
@@ -76,13 +88,22 @@ def union(lists: Sequence[Images]) -> Images:
     """Every image of any list, once, under the id that it first came with."""
     merged = lists[0]
     for images in lists[1:]:
-        new = (merged.locate(images) < 0).nonzero()[:, 0].tolist()
-        if new:
-            merged = Images([*merged.ids, *(images.ids[row] for row in new)])
-    for images in lists:
+        new = images.take((merged.locate(images) < 0).nonzero()[:, 0])
         merged = merged.described_by(images)
+        if len(new):
+            merged = _followed_by(merged, new)
     return merged
 
 
-def _key(name: ImageId) -> ImageId:
-    return int(name) if isinstance(name, str) and name.isdecimal() else name
+def _followed_by(first: Images, second: Images) -> Images:
+    if repeated := set(first.ids) & set(second.ids):
+        raise InputError(f"image id {min(repeated, key=str)!r} stands for two different files")
+    parts, files, sizes = (first, second), None, None
+    if first.files or second.files:
+        files = [file for part in parts for file in part.files or [None] * len(part)]
+    if first.sizes is not None or second.sizes is not None:
+        unknown = torch.zeros(1, 2, dtype=torch.int64, device="cpu")
+        sizes = torch.cat(
+            [unknown.expand(len(part), 2) if part.sizes is None else part.sizes for part in parts]
+        )
+    return Images([*first.ids, *second.ids], files, sizes, first.folder or second.folder)

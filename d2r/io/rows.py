@@ -1,14 +1,19 @@
 """What every reader returns: columns as the file has them, before options and checks."""
 
+import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from d2r.data.classes import Classes
-from d2r.data.images import Images
+from d2r.data.images import ImageId, Images
+from d2r.errors import InputError
 
 Array = NDArray[Any]
 Value = TypeVar("Value", bound=Hashable)
@@ -25,6 +30,7 @@ class Rows:
         where: names a row's file and record, for messages.
         normalized: whether coordinates are fractions of the image's size.
         one_based: whether they count pixels from 1, inclusively, as VOC does.
+        lists_images: whether the format must mention every image, those without objects too.
     """
 
     boxes: Array
@@ -40,6 +46,7 @@ class Rows:
     box_format: str = "xyxy"
     normalized: bool = False
     one_based: bool = False
+    lists_images: bool = False
 
 
 class Numbering(dict[Any, int]):
@@ -64,3 +71,49 @@ def name_labels(codes: Array, names: Sequence[str]) -> tuple[Array, Classes]:
     classes = Classes.from_names(names)
     labels = {name: label for label, name in classes.names.items()}
     return np.array([labels[name] for name in names], dtype=np.int64)[codes], classes
+
+
+def class_labels(codes: Array, values: Sequence[str]) -> tuple[Array, Classes]:
+    """Labels for (N,) positions in a list of texts, which are ids if all of them are whole numbers."""
+    if all(re.fullmatch(r"-?\d{1,18}([.,]0*)?", value) for value in values):
+        ids = [int(re.split("[.,]", value)[0]) for value in values]
+        return np.array(ids, dtype=np.int64)[codes], Classes()
+    return name_labels(codes, values)
+
+
+def ids_and_names(ids: Array, codes: Array, names: Sequence[str | None]) -> tuple[Array, Classes]:
+    """Labels for rows that have both an id and a position in ``names``. If the two disagree, names win."""
+    distinct, inverse = np.unique(ids, return_inverse=True)
+    code = np.zeros(len(distinct), np.int64)
+    code[inverse] = codes
+    if (code[inverse] == codes).all():
+        named = zip(distinct.tolist(), map(names.__getitem__, code.tolist()), strict=True)
+        return ids, Classes({label: name for label, name in named if name})
+    known = {
+        int(ids[row]): names[codes[row]]
+        for row in np.unique(codes, return_index=True)[1]
+        if names[codes[row]]
+    }
+    if len(known) == sum(map(bool, names)) and not all(names):  # only some rows repeat their id's name
+        return ids, Classes({label: name for label, name in known.items() if name})
+    return name_labels(codes, [name or "" for name in names])
+
+
+def typed_ids(texts: list[str]) -> Sequence[ImageId]:
+    """Ids from a file that has only text: numbers if all are plain whole numbers, so that none is changed."""
+    if all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", text) for text in texts):
+        return [int(text) for text in texts]
+    return texts
+
+
+def image_sizes(heights_and_widths: object) -> Tensor:
+    """(I, 2) int64; anything that is not a positive number is unknown."""
+    sizes = np.array(heights_and_widths, dtype=np.float64).reshape(-1, 2)
+    return torch.from_numpy(np.where((sizes > 0) & (sizes < 2**31), sizes, 0).round().astype(np.int64))
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path}: is not UTF-8 text (byte {error.start}); save it as UTF-8") from None

@@ -1,0 +1,137 @@
+"""Which image of one list is which of another, when the two spell their ids differently.
+
+In order: equal ids; equal file names (a text id counts as one), first as they are, then without the
+extension, then without leading zeros, then without leading folders; and last, ids that are the same number.
+A number is never taken for the file name of an image that has an id of its own.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+from d2r.errors import InputError
+
+ImageId = int | str
+
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm")
+_SUFFIX = re.compile("(?:" + "|".join(map(re.escape, (*IMAGE_SUFFIXES, ".dcm", ".heic"))) + ")$", re.I)
+_ZEROS = re.compile(r"(^|/)0+(?=\d+$)")
+
+
+def as_path(name: str) -> str:
+    return name.replace("\\", "/").removeprefix("./")
+
+
+def without_suffix(name: str) -> str:
+    """``clip/000042`` for ``clip/000042.jpg``. Other dots are part of the name."""
+    return _SUFFIX.sub("", as_path(name))
+
+
+def _unpadded(name: ImageId) -> str:
+    return _ZEROS.sub(r"\1", without_suffix(str(name)))
+
+
+def _last_part(name: str) -> str:
+    return _unpadded(name).rpartition("/")[2]
+
+
+def _one_ends_the_other(first: str, second: str) -> bool:
+    first, second = f"/{_unpadded(first)}", f"/{_unpadded(second)}"
+    return first.endswith(second) or second.endswith(first)
+
+
+class IdIndex:
+    """Looks images up in one list. Each table is built when it is first needed, and kept."""
+
+    def __init__(self, ids: Sequence[ImageId], files: Sequence[str | None] | None) -> None:
+        self.ids, self.files = ids, files
+        self._tables: dict[Callable[[str], str], dict[str, list[int]]] = {}
+
+    @cached_property
+    def by_id(self) -> dict[ImageId, int]:
+        return {name: row for row, name in enumerate(self.ids)}
+
+    @cached_property
+    def by_number(self) -> dict[str, list[int]]:
+        return _group([_unpadded(name) for name in self.ids])
+
+    @cached_property
+    def names(self) -> list[str]:
+        """Each image's file name, or else its id if that is text, or else nothing."""
+        return [
+            self.file(row) or (name if isinstance(name, str) else "") for row, name in enumerate(self.ids)
+        ]
+
+    def file(self, row: int) -> str | None:
+        return self.files[row] if self.files else None
+
+    def by_name(self, key: Callable[[str], str]) -> dict[str, list[int]]:
+        if key not in self._tables:
+            self._tables[key] = _group([name and key(name) for name in self.names])
+        return self._tables[key]
+
+    def show(self, row: int) -> str:
+        return repr(self.file(row) or self.ids[row])
+
+    def locate(self, other: "IdIndex") -> list[int]:
+        """The position here of each of ``other``'s images; -1 for one that is not here."""
+        rows = [self.by_id.get(name, -1) for name in other.ids]
+        if self.files and other.files:  # two files may number different images alike
+            rows = [
+                row if row < 0 or self._agrees(row, other.files[at]) else -1 for at, row in enumerate(rows)
+            ]
+        if -1 not in rows or not self.ids:
+            return rows
+        if any(self.names) and any(other.names):
+            for key in (as_path, without_suffix, _unpadded):
+                self._match_names(other, rows, key)
+            if max(rows) < 0:
+                self._match_names(other, rows, _last_part)
+        self._match_numbers(other, rows)
+        self._refuse_repeats(other, rows)
+        return rows
+
+    def _agrees(self, row: int, file: str | None) -> bool:
+        own = self.file(row)
+        return own == file or not own or not file or _last_part(own) == _last_part(file)
+
+    def _match_names(self, other: "IdIndex", rows: list[int], key: Callable[[str], str]) -> None:
+        for at, name in enumerate(other.names):
+            if rows[at] < 0 and name:
+                found = self.by_name(key).get(key(name), [])
+                rows[at] = self._only(
+                    [r for r in found if _one_ends_the_other(name, self.names[r])], other, at
+                )
+
+    def _match_numbers(self, other: "IdIndex", rows: list[int]) -> None:
+        pairs = ((self.ids[row], other.ids[at]) for at, row in enumerate(rows) if row >= 0)
+        if any(a != b and _unpadded(a) != _unpadded(b) for a, b in pairs):
+            return  # the lists line up by file name, and their numbers mean different things
+        for at, name in enumerate(other.ids):
+            if rows[at] < 0:
+                found = self.by_number.get(_unpadded(name), [])
+                found = [row for row in found if not (other.file(at) and self.file(row))]
+                rows[at] = self._only([r for r in found if str(self.ids[r]) == str(name)] or found, other, at)
+
+    def _only(self, found: list[int], other: "IdIndex", at: int) -> int:
+        if len(found) > 1:
+            raise _ambiguous(other.show(at), self.show(found[0]), self.show(found[1]))
+        return found[0] if found else -1
+
+    def _refuse_repeats(self, other: "IdIndex", rows: list[int]) -> None:
+        first: dict[int, int] = {}
+        for at, row in enumerate(rows):
+            if row >= 0 and other.ids[first.setdefault(row, at)] != other.ids[at]:
+                raise _ambiguous(self.show(row), other.show(first[row]), other.show(at))
+
+
+def _group(keys: list[str]) -> dict[str, list[int]]:
+    rows: dict[str, list[int]] = {}
+    for row, key in enumerate(keys):
+        if key:
+            rows.setdefault(key, []).append(row)
+    return rows
+
+
+def _ambiguous(name: str, first: str, second: str) -> InputError:
+    return InputError(f"image {name} could be {first} or {second}; name each image by its relative path")

@@ -1,0 +1,155 @@
+"""From a file's rows to ``Detections`` or ``GroundTruth``: options are applied and values checked, once."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from d2r.data.box_formats import to_xyxy
+from d2r.data.classes import NO_CLASS, Classes, relabel
+from d2r.data.hints import option
+from d2r.data.image_ids import without_suffix
+from d2r.data.images import Images, union
+from d2r.data.tables import BoxTable, Detections, GroundTruth
+from d2r.errors import InputError
+from d2r.io.names import apply_class_map, read_class_map, read_names
+from d2r.io.options import ReadOptions
+from d2r.io.rows import Rows
+
+log = logging.getLogger("d2r")
+Table = TypeVar("Table", bound=BoxTable)
+
+
+def to_detections(rows: Rows, path: Path, options: ReadOptions) -> Detections:
+    scores = rows.scores
+    if scores is None:
+        if options.score is None and len(rows.boxes):
+            raise InputError(f"{path}: has no scores; give all of its boxes one with {option('score', 1.0)}")
+        scores = np.full(len(rows.boxes), options.score, dtype=np.float64)
+    _require_finite(rows, scores, "score")
+    found = Detections(**_columns(rows, path, options), scores=torch.from_numpy(scores))
+    return _with_classes(_in_pixels(found, rows, options), path, options)
+
+
+def to_truth(rows: Rows, path: Path, options: ReadOptions) -> GroundTruth:
+    if len(rows.labels) and not rows.classes.names and (rows.labels == NO_CLASS).all():
+        rows = replace(rows, labels=np.ones_like(rows.labels))
+    crowd = np.zeros(len(rows.boxes), dtype=bool) if rows.crowd is None else rows.crowd
+    truth = GroundTruth(**_columns(rows, path, options), crowd=torch.from_numpy(crowd))
+    truth = _in_pixels(
+        replace(truth, area=None if rows.area is None else torch.from_numpy(rows.area)), rows, options
+    )
+    if truth.area is not None:
+        box_area = (truth.boxes[:, 2:] - truth.boxes[:, :2]).prod(1)
+        truth = replace(truth, area=torch.where(truth.area.isfinite(), truth.area, box_area))
+    truth = _with_classes(truth, path, options)
+    names = {label: str(label) for label in truth.labels.unique().tolist()} | {**truth.classes.names}
+    truth = replace(truth, classes=replace(truth.classes, names=dict(sorted(names.items()))))
+    return truth if rows.lists_images else _with_unlabelled(truth, path, options)
+
+
+def described(images: Images, path: Path, options: ReadOptions) -> Images:
+    """A file's images, with their ids taken as the options say and with what ``options.images`` knows."""
+    if options.image_ids == "names":
+        images = replace(images, ids=[str(name) for name in images.ids])
+    elif options.image_ids == "numbers":
+        stems = [without_suffix(str(name)) for name in images.ids]
+        if wrong := [stem for stem in stems if not stem.isdecimal()]:
+            raise InputError(f"{path}: image {wrong[0]!r} is not a number, as image_ids='numbers' says")
+        images = Images([int(stem) for stem in stems], sizes=images.sizes)
+    try:
+        return images if options.images is None else images.described_by(options.images)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def _columns(rows: Rows, path: Path, options: ReadOptions) -> dict[str, Any]:
+    _require_finite(rows, rows.boxes, "box")
+    return {
+        "boxes": to_xyxy(torch.from_numpy(rows.boxes), options.box_format or rows.box_format),
+        "labels": torch.from_numpy(rows.labels),
+        "image": torch.from_numpy(rows.image),
+        "images": described(rows.images, path, options),
+        "classes": rows.classes,
+        "extras": {name: torch.from_numpy(column) for name, column in rows.extras.items()},
+    }
+
+
+def _require_finite(rows: Rows, values: Any, what: str) -> None:
+    finite = np.isfinite(values)
+    if not finite.all():
+        row = int(finite.reshape(len(values), -1).all(1).argmin())
+        raise InputError(f"{rows.where(row)}: the {what} is {values[row].tolist()}; it must be finite")
+
+
+def _in_pixels(table: Table, rows: Rows, options: ReadOptions) -> Table:
+    if not (rows.normalized if options.normalized is None else options.normalized):
+        if rows.one_based:
+            table.boxes[:, : 4 if options.box_format in ("xywh", "cxcywh") else 2] -= 1
+        return table
+    sizes = table.images.sizes
+    sizes = table.image.new_zeros(len(table.images), 2) if sizes is None else sizes
+    scale = sizes.flip(1).repeat(1, 2)[table.image]
+    # Rounding undoes the error of the division, so that whole pixels come back whole.
+    table = replace(table, boxes=(table.boxes * scale).round(decimals=4))
+    listed = torch.ones_like(table.image, dtype=torch.bool)
+    if options.skip_unlisted and options.images is not None and scale.any():
+        listed = (options.images.locate(table.images) >= 0)[table.image]
+    unsized = ((scale <= 0).any(1) & listed).nonzero()
+    if len(unsized):
+        row = int(unsized[0])
+        raise InputError(
+            f"{rows.where(row)}: the coordinates are normalised, but the size of image "
+            f"{table.images.ids[int(table.image[row])]!r} is unknown; give it with {option('images')}"
+        )
+    if not listed.all():
+        log.warning("left out %s normalised boxes on images that are not listed", f"{int((~listed).sum()):,}")
+    return table.take(listed)
+
+
+def _with_classes(table: Table, path: Path, options: ReadOptions) -> Table:
+    classes = table.classes
+    if options.class_offset and classes.numbered:
+        table = replace(table, labels=table.labels + options.class_offset)
+        if isinstance(table, GroundTruth):  # its names define its classes, so they move along
+            names, groups = (
+                {label + options.class_offset: name for label, name in named.items()}
+                for named in (classes.names, classes.groups)
+            )
+            classes = Classes(names, groups=groups)
+    if options.names is not None and not classes.names and classes.numbered:
+        classes = Classes(read_names(options.names))
+        unnamed = set(table.labels.unique().tolist()) - {*classes.names, NO_CLASS}
+        if options.names == "coco91":  # detectors do now and then report the ids that COCO skips
+            classes = Classes(dict.fromkeys(unnamed, "N/A") | {**classes.names})
+        elif unnamed:
+            raise InputError(
+                f"{path}: class {max(unnamed)} is not among the {len(classes.names)} names; "
+                f"give the right ones with {option('names')}, or shift the ids with {option('class_offset')}"
+            )
+    if options.class_map is None:
+        return replace(table, classes=classes)
+    mapping, classes = apply_class_map(
+        table.labels.unique().tolist(), classes, read_class_map(options.class_map)
+    )
+    labels, kept = relabel(table.labels, mapping)
+    return replace(table, labels=labels, classes=classes).take(kept)
+
+
+def _with_unlabelled(truth: GroundTruth, path: Path, options: ReadOptions) -> GroundTruth:
+    """An image without objects often has no label file or row, and still counts."""
+    if options.images is None or options.unlabelled == "skip":
+        return truth
+    images = union([truth.images, options.images])
+    added = len(images) - len(truth.images)
+    if added > max(len(truth.images), 10) and options.unlabelled is None:
+        raise InputError(
+            f"{path}: says nothing of {added:,} of the {len(images):,} images; if they show no objects use "
+            f"{option('unlabelled', 'empty')}, and if they are not part of it {option('unlabelled', 'skip')}"
+        )
+    if added:
+        log.info("%s: %s images without labels count as showing no objects", path, f"{added:,}")
+    return replace(truth, images=images)

@@ -1,0 +1,91 @@
+"""Class names and class maps that the user supplies."""
+
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from d2r.data.class_lists import ID_MAPS, NAME_LISTS
+from d2r.data.classes import Classes, ClassMap, spelling
+from d2r.errors import InputError
+from d2r.io.options import AnyPath
+from d2r.io.rows import read_text, typed_ids
+
+
+def read_names(names: AnyPath | Sequence[str] | Mapping[int, str]) -> dict[int, str]:
+    """The name of each class id. A list, or a file with a name on each line, counts from 0."""
+    if isinstance(names, Mapping):
+        return {int(label): str(name) for label, name in names.items()}
+    if not isinstance(names, str | PathLike):
+        return dict(enumerate(map(str, names)))
+    if names in NAME_LISTS:
+        return NAME_LISTS[str(names)]
+    path = Path(names)
+    if path.suffix.lower() not in (".yaml", ".yml", ".json"):
+        return dict(enumerate(filter(None, map(str.strip, read_text(path).splitlines()))))
+    listed = _read_yaml(path)
+    listed = listed.get("names", listed) if isinstance(listed, dict) else listed
+    listed = {str(label): name for label, name in enumerate(listed)} if isinstance(listed, list) else listed
+    if not isinstance(listed, dict) or not all(
+        k.isdecimal() and isinstance(v, str) for k, v in listed.items()
+    ):
+        raise InputError(f"{path}: has no 'names' list, or mapping from class ids to names")
+    return read_names(listed)
+
+
+def read_class_map(given: AnyPath | ClassMap) -> ClassMap:
+    """A mapping as it is, a built-in one, ``old:new,old:new``, or a YAML or JSON file."""
+    if isinstance(given, Mapping):
+        return given
+    if given in ID_MAPS:
+        return dict(ID_MAPS[str(given)].items())
+    if ":" in str(given) and not str(given).lower().endswith((".yaml", ".yml", ".json")):
+        pairs: Any = dict(pair.rpartition(":")[::2] for pair in str(given).split(","))
+    else:
+        pairs = _read_yaml(Path(given))
+    if not isinstance(pairs, dict) or not all(old and isinstance(new, str) for old, new in pairs.items()):
+        raise InputError(
+            f"{given}: a class map has the form 'old: new', with a class id or name on each side"
+        )
+    return {
+        typed_ids([old.strip()])[0]: None
+        if new.strip() in ("", "null", "None", "~")
+        else typed_ids([new.strip()])[0]
+        for old, new in pairs.items()
+    }
+
+
+def apply_class_map(
+    labels: list[int], classes: Classes, class_map: ClassMap
+) -> tuple[dict[int, int | None], Classes]:
+    """The new label for each old one, and the new names. Classes that the map does not mention stay."""
+    by_name = {spelling(old): new for old, new in class_map.items() if isinstance(old, str)}
+    targets: dict[int, int | str | None] = {}
+    for label in sorted({*labels, *classes.names}):
+        name = classes.names.get(label)
+        if name is not None and spelling(name) in by_name:
+            targets[label] = by_name[spelling(name)]
+        else:
+            targets[label] = class_map.get(label, label if name is None else name)
+    ids = {target for target in targets.values() if isinstance(target, int)}
+    spare = max([0, *ids, *targets])
+    named: dict[str, int] = {}
+    for label, target in targets.items():
+        if isinstance(target, str) and target not in named:
+            spare += label in ids
+            named[target] = spare if label in ids else label
+    mapping = {label: named[new] if isinstance(new, str) else new for label, new in targets.items()}
+    groups = {label: classes.groups[label] for label in named.values() if label in classes.groups}
+    return mapping, Classes(
+        {label: name for name, label in named.items()}, classes.numbered or bool(ids), groups
+    )
+
+
+def _read_yaml(path: Path) -> Any:
+    """Every value as text: nothing in the file is constructed, and a class named ``no`` stays a name."""
+    import yaml
+
+    try:
+        return yaml.load(read_text(path), yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"{path}: is not valid YAML: {' '.join(str(error).split())}") from None

@@ -1,0 +1,53 @@
+"""One text file an image: ``class score x1 y1 x2 y2``, or ``class x1 y1 x2 y2 [difficult]`` for objects."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+
+from d2r.data.images import Images
+from d2r.data.tables import BoxTable, Detections, GroundTruth
+from d2r.io.cells import grouped, joined, texts
+from d2r.io.fields import parse_fields
+from d2r.io.folders import OutputFolder, file_stems, ids_of, list_files, output_folder
+from d2r.io.lines import Lines, require_one_line, rows_from
+from d2r.io.options import ReadOptions
+from d2r.io.outgoing import boxes_of, class_texts, scores_of
+from d2r.io.rows import Rows
+
+
+def read(path: Path, options: ReadOptions, truth: bool) -> Rows:
+    return read_files(list_files(path, ".txt"), options, truth)
+
+
+def read_files(files: dict[str, Path], options: ReadOptions, truth: bool) -> Rows:
+    lines = Lines(files.values())
+    difficult = pc.ends_with(lines.text, "difficult").to_numpy(zero_copy_only=False)
+    if truth and difficult.any():
+        lines.text = pc.replace_substring_regex(lines.text, r"\s+difficult$", "")
+    scored = not truth and (options.score is None or lines.first_count() > 5)
+    fields = parse_fields(options.fields or f"class {'score' * scored} x1 y1 x2 y2")
+    rows = rows_from(lines.split(fields), lines.file, Images(ids_of(files)), lines.where)
+    rows.crowd = difficult if rows.crowd is None else rows.crowd
+    return rows
+
+
+def write(tables: Iterable[BoxTable], path: Path, truth: bool, fields: object) -> None:
+    with output_folder(path, "text") as folder:
+        for table in tables:
+            codes, names = class_texts(table)
+            require_one_line(names)
+            score = [texts(scores_of(table))] if isinstance(table, Detections) else []
+            lines = joined([texts(names, codes), *score, *map(texts, boxes_of(table).T)])
+            if isinstance(table, GroundTruth):
+                lines = joined([lines, texts(["", " difficult"], table.crowd.numpy().astype(np.int64))], "")
+            write_by_image(folder, table, lines)
+
+
+def write_by_image(folder: OutputFolder, table: BoxTable, lines: Any) -> None:
+    """A file for each image, those without boxes too, from (N,) lines."""
+    contents = grouped(lines, table.image.numpy(), len(table.images), "\n")
+    for stem, content in zip(file_stems(table.images), contents, strict=True):
+        folder.create(f"{stem}.txt", content and f"{content}\n")
