@@ -45,10 +45,8 @@ def swap_pairs(
         outcomes: (N, T) at each IoU threshold: 1 true, 0 false, -1 ignored. AP is the mean over the T.
         objects: (L,) the number of objects of each list, by which AP divides.
     """
-    order = best_first(scores, lists)
-    level, place = (outcomes[order].T >= 0).nonzero().unbind(1)
-    rows = order[place]
-    true, ranked = outcomes[rows, level] > 0, level * len(objects) + lists[rows]
+    rows, level, true = _ranked(scores, outcomes, lists)
+    ranked = level * len(objects) + lists[rows]
     hits, misses = true.nonzero()[:, 0], (~true).nonzero()[:, 0]
     start = torch.searchsorted(ranked[misses], ranked[hits])
     count = torch.searchsorted(ranked[misses], ranked[hits], right=True) - start
@@ -77,8 +75,24 @@ def ap_change(true: Tensor, lists: Tensor, first: Tensor, second: Tensor, object
     return (hit[low] - hit[high]) * rise / objects[lists[high]].clamp_min(1)
 
 
+def label_ap(scores: Tensor, outcomes: Tensor, lists: Tensor, size: int) -> Tensor:
+    """The mean AP of ``size`` lists at each threshold, with the labels held fixed and recall ending at 1."""
+    rows, level, true = _ranked(scores, outcomes, lists)
+    ranked = level * size + lists[rows]
+    precision = (position_in_run(ranked[true]) + 1) / (position_in_run(ranked)[true] + 1)
+    counts = ranked[true].bincount()
+    return (precision / counts[ranked[true]]).sum() / counts.count_nonzero()
+
+
+def _ranked(scores: Tensor, outcomes: Tensor, lists: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The rows that count, by threshold, list and falling score: (K,) row, threshold, and whether true."""
+    order = best_first(scores, lists)
+    level, place = (outcomes[order].T >= 0).nonzero().unbind(1)
+    return order[place], level, outcomes[order[place], level] > 0
+
+
 def _draw(count: Tensor, partners: int, seed: int, favour_first: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """One item from each stratum of each of (K,) ranges: (P,) its range, its offset and the stratum's size."""
+    """An item from each stratum of (K,) ranges: (P,) its range, its offset and its stratum's size."""
     steps = torch.arange(partners + 1, device=count.device)
     spare = (count[:, None] - partners).relu()
     if favour_first:

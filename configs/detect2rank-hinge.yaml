@@ -1,0 +1,5 @@
+# Detect2Rank with the support vector classifier (PoW1).
+model:
+  method: detect2rank
+  options:
+    loss: hinge

@@ -1,0 +1,5 @@
+# Detect2Rank with RankSVM (PaW1).
+model:
+  method: detect2rank
+  options:
+    loss: ranksvm

@@ -1,0 +1,3 @@
+# Naive I: one list, by calibrated score.
+model:
+  method: naive1

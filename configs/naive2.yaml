@@ -1,0 +1,3 @@
+# Naive II: the detectors take turns.
+model:
+  method: naive2
