@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from d2r.fusion.drop_in import weighted_boxes_fusion as weighted_boxes_fusion
     from d2r.fusion.ensemble import Ensemble as Ensemble
     from d2r.fusion.fuser import Fuser as Fuser
+    from d2r.fusion.importance import feature_importance as feature_importance
     from d2r.fusion.transformers_detector import TransformersDetector as TransformersDetector
     from d2r.fusion.views import View as View
     from d2r.io import read_detections as read_detections
@@ -58,6 +59,7 @@ _HOMES = {
     "compare": "report.compare",
     "diagnose": "evaluation.diagnosis",
     "evaluate": "evaluation.evaluate",
+    "feature_importance": "fusion.importance",
     "fit": "training.fit",
     "maximal_map": "evaluation.evaluate",
     "read_detections": "io",
