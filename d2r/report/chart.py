@@ -9,6 +9,8 @@ from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from d2r.report.text import printable
+
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 BLUE, ORANGE, GREEN, RED, PURPLE, SKY, GREY = (
     "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#8A8F98",
@@ -63,7 +65,7 @@ def line_style(number: int) -> dict[str, Any]:
 
 def plain(name: str, longest: int = 26) -> str:
     """A user's name as a label: of bounded length, printable, and never read as mathematics."""
-    name = "".join(letter if letter.isprintable() else " " for letter in name)
+    name = printable(name)
     if len(name) > longest:
         name = f"{name[: longest - 9]}…{name[-8:]}"
     return name.replace("$", r"\$")

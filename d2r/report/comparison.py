@@ -1,6 +1,5 @@
 """Several sets of detections scored side by side."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,6 +12,7 @@ from d2r.evaluation.diagnosis import Diagnosis, diagnose
 from d2r.evaluation.evaluate import Evaluation
 from d2r.evaluation.protocol import Protocol
 from d2r.evaluation.similar import SimilarClasses
+from d2r.report.text import percent, printable, text_table
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -128,7 +128,7 @@ class Comparison:
         score, gain = self[self.leader].mAP, self.rows[self.leader].gain
         opening = f"{self.leader} reaches {percent(score)} mAP"
         if gain is not None:
-            side = {1: "ahead of", 0: "level with", -1: "behind"}[gain.sign]
+            side = {1: "ahead of", 0: "not clearly apart from", -1: "behind"}[gain.sign]
             opening += f", {side} tuned WBF ({gain})" if gain.interval else f" ({gain} on tuned WBF)"
         if self.rival is None:
             return f"{opening}."
@@ -198,29 +198,10 @@ class Comparison:
         write_page(self, path)
 
     def __repr__(self) -> str:
-        labels = {name: f"{name} ({row.note})" if row.note else name for name, row in self.rows.items()}
-        parts = [self.answer, text_table(labels, self.cells()), "\n".join([self.setting, *self.footnotes()])]
-        return "\n\n".join(parts)
+        table = text_table(self.cells(), {name: row.note for name, row in self.rows.items()})
+        return "\n\n".join([printable(self.answer), table, "\n".join([self.setting, *self.footnotes()])])
 
     def _repr_html_(self) -> str:
         from d2r.report.page import summary_html
 
         return summary_html(self)
-
-
-def percent(value: float | None) -> str:
-    """A figure in points; a dash for one that is undefined."""
-    return "-" if value is None or math.isnan(value) else f"{100 * value:.2f}"
-
-
-def text_table(labels: Mapping[str, str], columns: Mapping[str, Mapping[str, str]]) -> str:
-    """Aligned columns for a terminal, from ``{row: label}`` and ``{column: {row: cell}}``."""
-    lines = [
-        ["", *columns],
-        *([label, *(cells[row] for cells in columns.values())] for row, label in labels.items()),
-    ]
-    lines = [["".join(c if c.isprintable() else " " for c in cell) for cell in line] for line in lines]
-    first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
-    return "\n".join(
-        "  ".join([label.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for label, *cells in lines
-    )

@@ -7,7 +7,8 @@ from os import PathLike
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from d2r.io.atomic import replacing
-from d2r.report.comparison import Comparison, percent
+from d2r.report.comparison import Comparison
+from d2r.report.text import percent
 
 _MOST_GALLERIES = 6
 

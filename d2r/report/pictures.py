@@ -6,11 +6,11 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
-from PIL import Image, ImageOps
+from PIL import Image
 
 from d2r.data.images import ImageId, Images
 from d2r.data.tables import BoxTable, Detections, GroundTruth
-from d2r.errors import InputError
+from d2r.features.pixels import load
 from d2r.report.chart import BLUE, GREEN, ORANGE, PURPLE, RED, SKY, Chart, plain
 
 _DETECTOR_COLOURS = (ORANGE, PURPLE, SKY, RED)
@@ -28,11 +28,7 @@ def picture_path(images: Images, row: int) -> Path | None:
 
 
 def read_picture(path: Path) -> Image.Image:
-    try:
-        with Image.open(path) as picture:
-            return ImageOps.exif_transpose(picture).convert("RGB")
-    except (OSError, Image.DecompressionBombError) as error:
-        raise InputError(f"{path}: cannot read the image: {error}") from error
+    return Image.fromarray((255 * load(path)).round().byte().permute(1, 2, 0).numpy())
 
 
 def before_and_after(

@@ -125,8 +125,8 @@ def reliability(diagnoses: Diagnoses) -> Chart:
     names, errors = [], []
     for number, (name, diagnosis) in enumerate(diagnoses.items()):
         if (bins := diagnosis.reliability) is not None and (filled := bins.count > 0).any():
-            style = line_style(number) | {"marker": "o", "markersize": 4, "zorder": 3 - number / 100}
-            axes.plot(bins.score[filled], bins.precision[filled], **style)
+            points = bins.score[filled], bins.precision[filled]
+            axes.plot(*points, **line_style(number), marker="o", markersize=4, zorder=3 - number / 100)
             names.append(name)
             errors.append(bins.error)
     axes.set(xlim=(0, 1), ylim=(0, 1), xlabel="score", ylabel="share of boxes that are right")
@@ -152,7 +152,7 @@ def feature_importance(importance: Mapping[str, float], most: int = 20) -> Chart
 
 
 def recall_against_k(diagnoses: Diagnoses, ks: Sequence[int] = (1, 2, 3, 5, 10, 20, 50, 100)) -> Chart:
-    """Recall of the k best boxes of each image and class, averaged over classes (bagged LambdaMART, Fig. 4)."""
+    """Mean recall of the k best boxes of each image and class (bagged LambdaMART, Fig. 4)."""
     chart = Chart(height=3.3 + 0.1 * len(diagnoses))
     (axes,) = chart.panels()
     for number, diagnosis in enumerate(diagnoses.values()):

@@ -1,0 +1,55 @@
+"""``d2r compare``."""
+
+import argparse
+from typing import Any
+
+from d2r.cli import reading
+from d2r.cli.evaluate import add_scoring_arguments, listed_ids, print_json
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_scoring_arguments(parser)
+    group = parser.add_argument_group(
+        "comparison",
+        "--split lists the images to fit on, --eval-split those to score on. One that is not given is the "
+        "rest of the labelled images; with neither, they are halved at random.",
+    )
+    add = group.add_argument
+    add("--eval-split", metavar="IDS", help="score on the images in this file")
+    add("--groups", metavar="FILE", help="lines of IMAGE,GROUP; a video or patient stays on one side")
+    add("--method", action="append", metavar="NAME", help="beside NMS and WBF (default: detect2rank and net)")
+    add("--backbone", metavar="NAME", help="give those methods CNN features; needs an --images folder")
+    add("--refit", action="store_true", help="measure what each detector adds by a new fit without it")
+    add("--seed", type=int, default=0, help="of the split, the fits and the bootstrap (default: 0)")
+
+
+def run(args: argparse.Namespace) -> None:
+    from d2r.io.groups import read_groups
+    from d2r.report.compare import compare
+
+    truth = reading.truth(args)
+    both_sides = argparse.Namespace(**vars(args) | {"split": None})
+    options: dict[str, Any] = {"methods": args.method} if args.method else {}
+    result = compare(
+        reading.sources(both_sides, truth.images),  # type: ignore[arg-type]
+        truth,
+        fit_ids=listed_ids(args.split, truth.images) if args.split else None,
+        eval_ids=listed_ids(args.eval_split, truth.images) if args.eval_split else None,
+        groups=read_groups(args.groups, truth.images) if args.groups else None,
+        protocol=args.protocol,
+        iou=args.iou,
+        cap=args.cap,
+        similar=args.similar,
+        proposals=reading.proposal_names(args),
+        refit=args.refit,
+        backbone=args.backbone,
+        seed=args.seed,
+        device=args.device,
+        **options,
+    )
+    if args.json:
+        print_json(result.to_dict())
+    else:
+        print(result)
+    if args.report:
+        result.save_report(args.report)
