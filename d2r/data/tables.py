@@ -1,18 +1,24 @@
 """``Detections`` and ``GroundTruth``: one row a box, for a batch or a whole data set."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import TYPE_CHECKING, Any, Self
+from itertools import repeat
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import torch
 from torch import Tensor
 
+from d2r.data.adapters import as_fields, checked, flatten
 from d2r.data.classes import Classes
 from d2r.data.images import ImageId, Images
 from d2r.errors import InputError
+from d2r.ops.boxes import at_least_float32
 
 if TYPE_CHECKING:
     import pandas as pd
+
+Names = Mapping[int, str] | Sequence[str] | None
+Table = TypeVar("Table", bound="BoxTable")
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -36,11 +42,14 @@ class BoxTable:
     extras: Mapping[str, Tensor] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        for name in ("boxes", "labels", "image"):
+            if not isinstance(column := getattr(self, name), Tensor):
+                raise InputError(f"{name} must be a tensor, not {type(column).__name__}; or use from_list")
         if self.boxes.ndim != 2 or self.boxes.shape[1] != 4:
             raise InputError(f"boxes must have shape (N, 4), not {tuple(self.boxes.shape)}")
         for name, column in self.columns().items():
-            if len(column) != len(self.boxes):
-                raise InputError(f"there are {len(self.boxes)} boxes but {len(column)} {name}")
+            if column.shape[:1] != self.boxes.shape[:1]:
+                raise InputError(f"there are {len(self)} boxes but {name} of shape {tuple(column.shape)}")
 
     def __len__(self) -> int:
         return len(self.boxes)
@@ -113,6 +122,30 @@ class Detections(BoxTable):
     index: Tensor | None = None
     covers: Images | None = None
 
+    @classmethod
+    def from_list(
+        cls, results: Sequence[Any], images: Images | Sequence[ImageId] | None = None, classes: Names = None
+    ) -> Self:
+        """A table on the CPU from one result an image, of any kind that a fuser takes.
+
+        Args:
+            results: ``None`` for an image that the detector was not run on.
+            images: their ids; by default their positions.
+            classes: the names of the labels; a list counts from 0.
+        """
+        listed = _listed(images, len(results))
+        flat = flatten(results, torch.device("cpu"), lambda at: f"image {listed.ids[at]!r}")
+        run = [name for name, result in zip(listed.ids, results, strict=True) if result is not None]
+        return cls(
+            boxes=at_least_float32(flat.boxes),
+            scores=at_least_float32(flat.scores),
+            labels=flat.labels.long(),
+            image=_image_column(flat.counts),
+            images=listed,
+            classes=Classes(_names(classes)),
+            covers=Images(run) if len(run) < len(results) else None,
+        )
+
     def subset(self, ids: Iterable[ImageId]) -> Self:
         """The boxes on the images with these ids. An image without boxes still counts."""
         return self.on(Images(list(dict.fromkeys(ids))).described_by(self.images))
@@ -134,6 +167,30 @@ class GroundTruth(BoxTable):
     crowd: Tensor
     area: Tensor | None = None
 
+    @classmethod
+    def from_list(
+        cls,
+        targets: Sequence[Mapping[str, Any]],
+        images: Images | Sequence[ImageId] | None = None,
+        classes: Names = None,
+    ) -> Self:
+        """A table on the CPU from torchvision's targets: ``boxes``, ``labels`` and perhaps ``iscrowd``.
+
+        ``images`` and ``classes`` are as for ``Detections.from_list``.
+        """
+        listed, parts = _listed(images, len(targets)), []
+        for name, target in zip(listed.ids, targets, strict=True):
+            try:
+                parts.append(_objects(target))
+            except InputError as error:
+                raise InputError(f"ground truth of image {name!r}: {error}") from None
+        boxes, labels, crowd = map(torch.cat, zip(_objects({"boxes": []}), *parts, strict=True))
+        names = {label: str(label) for label in labels.unique().tolist()} | _names(classes)
+        image = _image_column([len(part[0]) for part in parts])
+        return cls(
+            boxes=boxes, labels=labels, crowd=crowd, image=image, images=listed, classes=Classes(names)
+        )
+
     def subset(self, ids: Iterable[ImageId]) -> Self:
         """The objects on the images with these ids. An id that is not here is an error."""
         return self.on(self.images.select(ids))
@@ -145,4 +202,40 @@ def split_by_image(image: Tensor, columns: Mapping[str, Tensor], size: int) -> l
         return [dict(columns)][:size]
     counts = torch.bincount(image, minlength=size).tolist()
     pieces = [column.split_with_sizes(counts) for column in columns.values()]
-    return [dict(zip(columns, row, strict=True)) for row in zip(*pieces, strict=True)]
+    return list(map(dict, map(zip, repeat(list(columns)), zip(*pieces, strict=True))))
+
+
+def concatenate(parts: Sequence[Table], images: Images) -> Table:
+    """The rows of tables that have the same columns and classes, and all refer to ``images``."""
+    columns = [part.columns() for part in parts]
+    joined = {name: torch.cat([own[name] for own in columns]) for name in columns[0]}
+    return replace(parts[0]._with(joined), images=images)
+
+
+def _objects(target: Mapping[str, Any]) -> tuple[Tensor, Tensor, Tensor]:
+    given = as_fields(target)
+    layout = getattr(getattr(given.get("boxes"), "format", None), "name", "XYXY")  # of torchvision's tensors
+    if layout != "XYXY":
+        raise InputError(f"boxes are {layout}; convert them to XYXY")
+    needs = ("boxes", "labels", "iscrowd") if "iscrowd" in given else ("boxes", "labels")
+    given = checked(given, torch.device("cpu"), needs)
+    if not given["boxes"].isfinite().all():
+        raise InputError("a box has NaN or infinity")
+    crowd = given.get("iscrowd", torch.zeros_like(given["labels"]))
+    return at_least_float32(given["boxes"]), given["labels"], crowd.bool()
+
+
+def _listed(images: Images | Sequence[ImageId] | None, count: int) -> Images:
+    if not isinstance(images, Images):
+        images = Images(list(range(count) if images is None else images))
+    if len(set(images.ids)) != count or len(images) != count:
+        raise InputError(f"there are {count} results, but {len(set(images.ids))} different image ids")
+    return images
+
+
+def _names(classes: Names) -> dict[int, str]:
+    return dict(classes if isinstance(classes, Mapping) else enumerate(classes or ()))
+
+
+def _image_column(counts: list[int]) -> Tensor:
+    return torch.repeat_interleave(torch.tensor(counts, dtype=torch.int64, device="cpu"))

@@ -1,50 +1,112 @@
 """Refusing whole files that are plainly unlike those that a fuser was fitted on."""
 
+import math
+from collections import Counter
 from collections.abc import Mapping
+from typing import Any
 
 import torch
+from torch import Tensor
 
+from d2r.data.hints import option
 from d2r.data.tables import Detections
 from d2r.errors import InputError
+from d2r.ops.boxes import has_area
 from d2r.pipeline.layout import Layout, Source
 
-_ENOUGH_BOXES, _ENOUGH_IMAGES = 200, 20
+_ENOUGH_BOXES, _ENOUGH_IMAGES, _SAMPLE = 200, 20, 20_000
 
 
 def score_deciles(table: Detections) -> tuple[float, ...]:
     scores = table.scores.detach().float()
-    sample = scores[:: len(scores) // 20_000 + 1]
-    deciles = sample.quantile(torch.linspace(0.1, 0.9, 9, device=scores.device))
-    return (float(scores.min()), *deciles.tolist(), float(scores.max()))
+    return (float(scores.min()), *_deciles(scores[:: len(scores) // _SAMPLE + 1]), float(scores.max()))
 
 
 def extent(table: Detections) -> float:
-    return float(table.boxes.detach()[:: len(table) // 20_000 + 1, 2:].amax(1).float().quantile(0.9))
+    return _reach(table.boxes.detach()[:: len(table) // _SAMPLE + 1])
 
 
-def check_drift(layout: Layout, found: Mapping[str, Detections | None]) -> None:
+def check_drift(layout: Layout, found: Mapping[str, Any]) -> None:
     """Raise for a source on another scale, or cut at a higher score. Small inputs prove nothing and pass."""
-    growth = {}
-    for source in layout.detectors:
-        table = found.get(source.name)
-        if not isinstance(table, Detections) or len(table) < _ENOUGH_BOXES:
-            continue
-        counts = table.image.bincount()
-        if (counts > 0).sum() < _ENOUGH_IMAGES:
-            continue
-        # With a cap, busy scenes push the low scores out, which is no fault of the file.
-        _check_scores(
-            source, score_deciles(table), capped=bool((counts == counts.max()).float().mean() > 0.5)
-        )
-        growth[source.name] = max(extent(table), 1e-9) / max(source.extent, 1e-9)
-    for name, factor in growth.items():
-        others = sorted(value for other, value in growth.items() if other != name)
+    watch = DriftWatch(layout)
+    watch.add(found)
+    watch.check()
+
+
+class DriftWatch:
+    """``check_drift`` for files that come in batches. It keeps a bounded sample of each."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.sources = layout.detectors
+        self.samples: dict[tuple[int, int], _Sample] = {}
+
+    def add(self, found: Mapping[str, Any]) -> None:
+        for position, source in enumerate(self.sources):
+            value = found.get(source.name)
+            for replicate, table in enumerate(value if isinstance(value, list | tuple) else [value]):
+                if isinstance(table, Detections) and len(table):
+                    self.samples.setdefault((position, replicate), _Sample()).add(table)
+
+    def check(self) -> None:
+        growth = {}
+        for (position, replicate), sample in self.samples.items():
+            source = self.sources[position]
+            if sample.boxes >= _ENOUGH_BOXES and sample.counts.total() >= _ENOUGH_IMAGES:
+                boxes, scores = torch.cat(sample.rows).split([4, 1], 1)
+                deciles = (sample.lowest, *_deciles(scores[:, 0]), sample.highest)
+                _check_scores(source, deciles, sample.is_capped)
+                if (inverted := 1 - float(has_area(boxes).float().mean())) > 0.25:
+                    raise InputError(
+                        f"{source.name}: {inverted:.0%} of its boxes are empty or inverted, so they are"
+                        f" probably not corners; state their layout with {option('box_format')}"
+                    )
+                growth[source.name, replicate] = max(_reach(boxes), 1e-9) / max(source.extent, 1e-9)
+        _check_growth(growth)
+
+
+class _Sample:
+    """Every ``stride``-th row of a stream, its extreme scores, and how many images had each count."""
+
+    def __init__(self) -> None:
+        self.rows: list[Tensor] = []
+        self.counts: Counter[int] = Counter()
+        self.boxes, self.stride, self.lowest, self.highest = 0, 1, math.inf, -math.inf
+
+    def add(self, table: Detections) -> None:
+        while (self.boxes + len(table)) // self.stride > 2 * _SAMPLE:
+            self.rows, self.stride = [torch.cat(self.rows)[::2]] if self.rows else [], 2 * self.stride
+        kept = slice(-self.boxes % self.stride, None, self.stride)
+        self.rows.append(torch.cat([table.boxes[kept], table.scores[kept, None]], 1).detach().cpu().float())
+        self.boxes += len(table)
+        self.lowest = min(self.lowest, table.scores.min().item())
+        self.highest = max(self.highest, table.scores.max().item())
+        self.counts.update(filter(None, table.image.bincount().tolist()))
+
+    @property
+    def is_capped(self) -> bool:
+        """With a cap, busy scenes push the low scores out, which is no fault of the file."""
+        most = max(self.counts)
+        return most >= 10 and self.counts[most] > self.counts.total() / 2
+
+
+def _deciles(scores: Tensor) -> list[float]:
+    return scores.quantile(torch.linspace(0.1, 0.9, 9, device=scores.device)).tolist()
+
+
+def _reach(boxes: Tensor) -> float:
+    return float(boxes[:, 2:].amax(1).float().quantile(0.9))
+
+
+def _check_growth(growth: Mapping[tuple[str, int], float]) -> None:
+    """Larger images grow every source's coordinates alike, so only a lone or a huge change is a fault."""
+    for key in sorted(growth, key=lambda key: -abs(math.log(growth[key]))):
+        factor, others = growth[key], [value for other, value in growth.items() if other != key]
         apart = bool(others) and all(not 1 / 1.8 < factor / other < 1.8 for other in others)
         if apart or not 1 / 20 < factor < 20:
             raise InputError(
-                f"{name}: coordinates are {factor:.3g} times those at fit time"
+                f"{key[0]}: coordinates are {factor:.3g} times those at fit time"
                 f"{', unlike the other sources' if apart else ''}: give pixels of the original images"
-                " (normalised boxes need the image sizes), or refit"
+                f" (for fractions, {option('normalized', True)} and the image sizes), or refit"
             )
 
 

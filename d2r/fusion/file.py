@@ -3,7 +3,10 @@
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from os import PathLike
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import msgspec
@@ -35,7 +38,12 @@ def describe(layout: Layout, stages: Sequence[Stage], held_out: Mapping[str, flo
         "stages": described,
         "held_out": list(held_out.items()),
     }
-    return msgspec.json.decode(msgspec.json.encode(whole))
+    try:
+        return msgspec.json.decode(msgspec.json.encode(whole))
+    except TypeError as error:
+        raise InputError(
+            f"a stage's settings must be plain data; keep tensors in buffers ({error})"
+        ) from None
 
 
 def rebuild(description: dict[str, Any], own_parts: Iterable[Any]) -> tuple[Layout, list[Stage]]:
@@ -55,12 +63,11 @@ def rebuild(description: dict[str, Any], own_parts: Iterable[Any]) -> tuple[Layo
         part = PARTS[stage["part"]] if isinstance(stage["part"], str) else resolved(stage["part"])
         stages.append(part(**{name: resolved(value) for name, value in stage["settings"].items()}))
     layout = msgspec.convert(description["layout"], Layout, str_keys=True)
-    classes = dict(sorted(layout.classes.items()))  # JSON sorts keys as text
-    return Layout(layout.detectors, layout.proposals, classes, layout.protocol), stages
+    return replace(layout, classes=dict(sorted(layout.classes.items()))), stages  # JSON sorts keys as text
 
 
 def write(path: Path, description: dict[str, Any], state: Mapping[str, Tensor]) -> None:
-    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in state.items()}
+    tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in state.items()}
     content = safetensors.torch.save(tensors, {_KEY: json.dumps(description, sort_keys=True)})
     with replacing(path) as temporary:
         temporary.write_bytes(content)
@@ -71,17 +78,44 @@ def reading(path: Path) -> Iterator[tuple[dict[str, Any], dict[str, Tensor]]]:
     """A file's description and tensors. Whatever fails to fit inside the block is blamed on the file."""
     if not path.is_file():
         raise InputError(f"{path}: no such file")
+    with _blaming(path), safetensors.safe_open(path, "pt") as opened:
+        if _KEY not in (metadata := opened.metadata() or {}):
+            raise InputError("a safetensors file, but not a d2r fuser")
+        tensors = {name: opened.get_tensor(name) for name in opened.keys()}  # noqa: SIM118
+        yield _readable(json.loads(metadata[_KEY])), tensors
+
+
+@contextmanager
+def reading_checkpoint(
+    checkpoint: str | PathLike[str] | Mapping[str, Any],
+) -> Iterator[tuple[dict[str, Any], dict[str, Tensor]]]:
+    """The same, from a Lightning checkpoint or its file."""
+    with _blaming("checkpoint" if isinstance(checkpoint, Mapping) else checkpoint):
+        if not isinstance(checkpoint, Mapping):
+            checkpoint = torch.load(checkpoint, map_location="cpu", weights_only=True)
+        if not isinstance(checkpoint, Mapping) or "fuser" not in checkpoint:
+            raise InputError("not a checkpoint of a FusionModule")
+        state = checkpoint["state_dict"]
+        own = {name.removeprefix("fuser."): state[name] for name in state if name.startswith("fuser.")}
+        yield _readable(checkpoint["fuser"]), own
+
+
+def _readable(description: dict[str, Any]) -> dict[str, Any]:
+    if description["format"] > FORMAT_VERSION:
+        raise InputError(f"format {description['format']} is newer than this d2r reads: upgrade d2r")
+    return description
+
+
+@contextmanager
+def _blaming(path: object) -> Iterator[None]:
+    damage = (ValueError, LookupError, TypeError, AttributeError, RuntimeError, EOFError, UnpicklingError)
     try:
-        with safetensors.safe_open(path, "pt") as opened:
-            if _KEY not in (metadata := opened.metadata() or {}):
-                raise InputError("a safetensors file, but not a d2r fuser")
-            description = json.loads(metadata[_KEY])
-            if description["format"] > FORMAT_VERSION:
-                raise InputError(f"format {description['format']} is newer than this d2r reads: upgrade d2r")
-            yield description, {name: opened.get_tensor(name) for name in opened.keys()}  # noqa: SIM118
+        yield
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    except (safetensors.SafetensorError, ValueError, LookupError, TypeError, RuntimeError) as error:
+    except OSError as error:
+        raise InputError(f"{path}: cannot read: {error.strerror or error}") from error
+    except (safetensors.SafetensorError, *damage) as error:
         cause = " ".join(str(error).split())[:200]
         raise InputError(f"{path}: not a d2r fuser, or truncated or damaged ({cause})") from error
 

@@ -1,6 +1,7 @@
 """The fuser: named detections in, one fused list out."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, cast
@@ -9,12 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from d2r.data.classes import Classes
-from d2r.data.images import Images, union
+from d2r.data.images import Images
 from d2r.data.tables import Detections, split_by_image
 from d2r.errors import InputError
-from d2r.fusion import file
-from d2r.fusion.intake import Intake, Joined, check_names
-from d2r.fusion.operating_points import OperatingPoint, OperatingPoints
+from d2r.fusion import dropped, file
+from d2r.fusion.following import follow_results, follow_tables
+from d2r.fusion.given import Given, check_names, gather, gather_sets
+from d2r.fusion.intake import ClassNames, Intake, Joined
+from d2r.fusion.operating_points import OperatingPoint, OperatingPoints, chance_at, reaches
+from d2r.fusion.replicates import merge
 from d2r.ops.boxes import clip
 from d2r.ops.groups import best_first, position_in_run
 from d2r.pipeline.layout import Layout
@@ -29,17 +33,24 @@ class Fuser(nn.Module):
     """A fitted sequence of stages. Make one with ``d2r.fit`` or ``Fuser.load``.
 
     Attributes:
-        held_out: the mAP of each detector, and of ``"fused"``, on the images held out from the fit.
+        sources: the names that a call needs. An output's ``source`` is a position in this list.
+        held_out: the mAP of each detector, and of ``"fused"``, on the ``held_out_images`` kept from the fit.
     """
 
     labels: Tensor
 
-    def __init__(self, layout: Layout, stages: Sequence[Stage]) -> None:
+    def __init__(
+        self, layout: Layout, stages: Sequence[Stage], class_names: ClassNames | None = None
+    ) -> None:
         super().__init__()
-        self.layout = layout
+        self.layout, self.class_names = layout, class_names or {}
+        self.sources = [source.name for source in (*layout.detectors, *layout.proposals)]
         self.held_out: dict[str, float] = {}
-        self.intake = Intake(layout.detectors, layout)
-        self.proposal_intake = Intake(layout.proposals, layout, proposals=True) if layout.proposals else None
+        self.held_out_images = 0
+        self.intake = Intake(layout.detectors, layout, self.class_names)
+        self.proposal_intake = (
+            Intake(layout.proposals, layout, self.class_names, proposals=True) if layout.proposals else None
+        )
         self.register_buffer("labels", torch.tensor(list(layout.classes)), persistent=False)
         self.operating_points = OperatingPoints(layout.protocol)
         for stage in stages:
@@ -47,20 +58,20 @@ class Fuser(nn.Module):
         self.stages = cast(Sequence[Stage], nn.ModuleList(stages))
 
     @property
-    def sources(self) -> list[str]:
-        """The names that a call needs. An output's ``source`` is a position in this list."""
-        return [source.name for source in (*self.layout.detectors, *self.layout.proposals)]
-
-    @property
     def classes(self) -> dict[int, str]:
         """The name of each output label."""
         return dict(self.layout.classes)
+
+    @property
+    def chance_thresholds(self) -> Sequence[float]:
+        """The IoUs between which a call can ask for the probability; none for most methods."""
+        return getattr(self.stages[-1], "thresholds", ()) if self.stages else ()
 
     def forward(
         self,
         found: Mapping[str, Any],
         *,
-        images: Images | Sequence[Tensor] | None = None,
+        images: Images | Sequence[Tensor] | Tensor | None = None,
         image_sizes: Tensor | Sequence[Sequence[int]] | None = None,
         min_score: float | None = None,
         max_detections: int | None = None,
@@ -70,9 +81,10 @@ class Fuser(nn.Module):
         """Fuse the sources' boxes. Each image's boxes come back best first.
 
         Args:
-            found: by source name, ``Detections`` or a list with one result an image. ``None``, for a source
-                or for one of its results, says that the detector was not run.
-            images: for ``Detections``, the ``Images`` to fuse; for lists, a (3, H, W) tensor an image.
+            found: by source name, ``Detections`` or a list with one result an image; or a list of K of
+                either, from K replicates. ``None``, for a source or for one of its results, says that the
+                detector was not run.
+            images: a (3, H, W) tensor an image, or ``Images``, which also choose what to fuse of tables.
             image_sizes: (I, 2) heights and widths. Where sizes are known, boxes are clipped.
             min_score: leave out boxes scored below this.
             max_detections: keep at most this many boxes an image.
@@ -81,30 +93,33 @@ class Fuser(nn.Module):
 
         Returns:
             ``Detections`` for ``Detections``, else a dict an image, with ``boxes``, ``scores``, ``labels``,
-            ``source`` and ``index``.
+            ``source``, ``index`` and the inputs' other fields.
         """
-        pool, joined, listed = self.pool(found, images, image_sizes)
-        with torch.autocast(pool.boxes.device.type, enabled=False):
-            pool = run_stages(self.stages, pool).candidates()
-        if iou is not None:
-            pool = pool.with_(scores=self._chance_at(pool, iou))
-        if min_score is not None:
-            pool = pool.take(pool.scores >= min_score)
-        rows = best_first(pool.scores, pool.image)
-        if max_detections is not None:
-            rows = rows[position_in_run(pool.image) < max_detections]
-        image, origin = pool.image.index_select(0, rows), pool.origin.index_select(0, rows)
-        boxes = pool.boxes.index_select(0, rows) if refine else joined.boxes[origin].to(pool.boxes.dtype)
-        columns = {
-            "boxes": boxes if pool.sizes is None else clip(boxes, pool.sizes.index_select(0, image)),
-            "scores": pool.scores.index_select(0, rows),
-            "labels": self.labels.index_select(0, pool.labels.index_select(0, rows)),
-            "source": joined.source.index_select(0, origin),
-            "index": joined.index.index_select(0, origin),
-        }
-        if listed is None:
-            return split_by_image(image, columns, pool.image_count)
-        return Detections(**cast(Any, columns), image=image, images=listed, classes=Classes(self.classes))
+        check_names(found, self.sources)
+        self._check_options(max_detections, iou)
+        kind = self.labels.device.type
+        with torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext():
+            sets = gather_sets(found, images, image_sizes)
+            given = sets[0]
+            if len(sets) == 1:
+                columns = self._fuse(given, iou, refine, min_score, max_detections)
+            else:
+                with dropped.summed():
+                    columns = merge([self._fuse(each, iou, refine) for each in sets], refine)
+                rows = _best(columns["scores"], columns["image"], given.count, min_score, max_detections)
+                columns = {name: column.index_select(0, rows) for name, column in columns.items()}
+        plain, detectors = all(each.plain for each in sets), self.sources[: len(self.layout.detectors)]
+        inputs = [] if plain else [each.found[name] for each in sets for name in detectors]
+        if given.listed is None:
+            results = split_by_image(columns.pop("image"), columns, given.count)
+            if inputs:
+                follow_results(results, inputs, len(detectors))
+            return results
+        extras = follow_tables(columns, inputs, len(detectors)) if inputs else {}
+        if "replicate" in columns:
+            extras["replicate"] = columns.pop("replicate")
+        classes = Classes(self.classes)
+        return Detections(**cast(Any, columns), images=given.listed, classes=classes, extras=extras)
 
     def stream(self, batches: Iterable[Mapping[str, Any]], **options: Any) -> Iterator[Any]:
         """Fuse batch after batch, holding one at a time."""
@@ -119,40 +134,17 @@ class Fuser(nn.Module):
     ) -> tuple[Pool, Joined, Images | None]:
         """What the first stage gets, the rows that it came from and, for ``Detections``, their images."""
         check_names(found, self.sources)
-        given = {name: value for name, value in found.items() if value is not None}
-        tables = [value for value in given.values() if isinstance(value, Detections)]
-        intakes = [self.intake, self.proposal_intake] if self.proposal_intake else [self.intake]
-        listed, pixels, sizes = None, cast(Sequence[Tensor | Path] | None, images), image_sizes
-        if tables or isinstance(images, Images):
-            if len(tables) < len(given):
-                raise InputError("give every source as Detections, or every source as a list of results")
-            listed = images if isinstance(images, Images) else union([table.images for table in tables])
-            joined = [intake.from_tables(found, listed) for intake in intakes]
-            if images is None or isinstance(images, Images):
-                pixels = _files(listed)
-                sizes = listed.sizes if sizes is None else sizes
-        else:
-            lengths = {name: len(results) for name, results in given.items()}
-            if len(set(lengths.values())) != 1:
-                raise InputError(f"every source needs one result an image, but their lengths are {lengths}")
-            joined = [intake.from_results(found, max(lengths.values())) for intake in intakes]
-        if sizes is None and images is not None and not isinstance(images, Images):
-            sizes = [image.shape[-2:] for image in images]
-        dtype = self.operating_points.scores.dtype
-        pool, *proposals = (intake(rows, dtype) for intake, rows in zip(intakes, joined, strict=True))
-        if sizes is not None:
-            pool.sizes = torch.as_tensor(sizes, device=pool.boxes.device).to(dtype).reshape(-1, 2)
-        for what, column in (("sizes", pool.sizes), ("images", pixels)):
-            if column is not None and len(column) != pool.image_count:
-                raise InputError(f"there are results for {pool.image_count} images, but {len(column)} {what}")
-        pool.pixels, pool.proposals = pixels, next(iter(proposals), None)
-        return pool, joined[0], listed
+        given = gather(found, images, image_sizes)
+        return *self._pool(given, range(given.count)), given.listed
 
     def threshold(self, precision: float, iou: float | None = None) -> OperatingPoint:
         """The ``min_score`` that reached ``precision`` on the held-out images, and its recall there.
 
-        A box counts as right at ``iou``, by default the protocol's lowest threshold.
+        A box counts as right at ``iou``, by default the protocol's lowest threshold. Give the call the same
+        ``iou``, if it is within ``chance_thresholds``.
         """
+        if not self.held_out:
+            raise InputError("this fuser was fitted without held-out objects, so it knows no thresholds")
         return self.operating_points.at_precision(precision, iou)
 
     def save(self, path: str | PathLike[str]) -> None:
@@ -165,20 +157,36 @@ class Fuser(nn.Module):
         with file.reading(Path(path)) as (description, state):
             return cls.restore(description, state, parts)
 
+    @classmethod
+    def from_checkpoint(
+        cls, checkpoint: str | PathLike[str] | Mapping[str, Any], parts: Iterable[Any] = ()
+    ) -> Self:
+        """The fuser in a checkpoint of a ``FusionModule``. Like ``load``, it runs no code from the file."""
+        with file.reading_checkpoint(checkpoint) as (description, state):
+            return cls.restore(description, state, parts)
+
     def describe(self) -> dict[str, Any]:
         """Everything but the tensors, as plain data."""
-        return file.describe(self.layout, self.stages, self.held_out)
+        notes = {"held_out_images": self.held_out_images, "class_names": self.class_names}
+        return file.describe(self.layout, self.stages, self.held_out) | notes
 
     @classmethod
     def restore(
         cls, description: dict[str, Any], state: Mapping[str, Tensor], parts: Iterable[Any] = ()
     ) -> Self:
         """The reverse of ``describe`` and ``state_dict``."""
-        with torch.random.fork_rng(devices=[]):
-            fuser = cls(*file.rebuild(description, parts))
-        fuser.load_state_dict(state)
-        fuser.held_out = dict(description["held_out"])
+        with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+            fuser = cls(*file.rebuild(description, parts), description["class_names"])
+            fuser.load_state_dict(state)
+        fuser.held_out, fuser.held_out_images = dict(description["held_out"]), description["held_out_images"]
         return fuser.requires_grad_(False).eval()
+
+    def summary(self) -> str:
+        """The held-out mAP of each detector and of the fused boxes, as a table."""
+        width = max(map(len, self.held_out), default=0)
+        rows = [f"  {name:<{width}}  {100 * score:6.2f}" for name, score in self.held_out.items()]
+        heading = f"mAP on {self.held_out_images:,} held-out images ({self.layout.protocol}):"
+        return "\n".join([heading, *rows]) if rows else "No objects were held out, so there is no mAP."
 
     def to_pandas(self) -> "pd.DataFrame":
         """The held-out mAP of each detector and of the fused boxes."""
@@ -195,17 +203,58 @@ class Fuser(nn.Module):
 
         return f"<p>{escape(repr(self))}</p>{self.to_pandas().to_html()}"
 
-    def _chance_at(self, pool: Pool, iou: float) -> Tensor:
-        known = getattr(self.stages[-1], "thresholds", None)
-        if pool.chances is None or known is None:
-            raise InputError("only the net method gives the probability at a chosen IoU")
-        if not known[0] <= iou <= known[-1]:
-            raise InputError(
-                f"this fuser knows IoU {known[0]:g} to {known[-1]:g}; fit with iou={iou:g} for that"
-            )
-        upper = next(index for index in range(1, len(known)) if known[index] >= iou)
-        step = (iou - known[upper - 1]) / (known[upper] - known[upper - 1])
-        return torch.lerp(pool.chances[:, upper - 1], pool.chances[:, upper], step)
+    def _check_options(self, max_detections: int | None, iou: float | None) -> None:
+        if max_detections is not None and max_detections < 0:
+            raise InputError(f"max_detections cannot be {max_detections}")
+        if iou is not None and not reaches(known := self.chance_thresholds, iou):
+            if not known:
+                raise InputError("only the net method gives the probability at a chosen IoU")
+            raise InputError(f"this fuser knows IoU {known[0]:g} to {known[-1]:g}; fit with iou={iou:g}")
+
+    def _pool(self, given: Given, slab: range) -> tuple[Pool, Joined]:
+        intake, dtype = self.intake, self.operating_points.scores.dtype
+        joined = given.join(intake, slab)
+        pool = intake.forward(joined, dtype)
+        if given.sizes is not None:
+            pool.sizes = given.sizes[slab.start : slab.stop].to(pool.scores)
+        if given.pixels is not None:
+            pool.pixels = given.pixels[slab.start : slab.stop]
+        if (proposals := self.proposal_intake) is not None:
+            pool.proposals = proposals.forward(given.join(proposals, slab), dtype)
+        return pool, joined
+
+    def _fuse(self, given: Given, *options: Any) -> dict[str, Tensor]:
+        slabs = given.slabs()
+        if len(slabs) == 1:
+            return self._fuse_slab(given, slabs[0], *options)
+        with dropped.summed():
+            parts = [self._fuse_slab(given, slab, *options) for slab in slabs]
+        return {name: torch.cat([part.pop(name) for part in parts]) for name in list(parts[0])}
+
+    def _fuse_slab(
+        self,
+        given: Given,
+        slab: range,
+        iou: float | None,
+        refine: bool,
+        min_score: float | None = None,
+        max_detections: int | None = None,
+    ) -> dict[str, Tensor]:
+        pool, joined = self._pool(given, slab)
+        if len(pool):
+            pool = run_stages(self.stages, pool).candidates()
+        scores = pool.scores if iou is None or not len(pool) else chance_at(pool, self.chance_thresholds, iou)
+        rows = _best(scores, pool.image, len(slab), min_score, max_detections)
+        image, origin = pool.image.index_select(0, rows), pool.origin.index_select(0, rows)
+        boxes = pool.boxes.index_select(0, rows) if refine else joined.boxes[origin].to(pool.boxes.dtype)
+        return {
+            "boxes": boxes if pool.sizes is None else clip(boxes, pool.sizes.index_select(0, image)),
+            "scores": scores.index_select(0, rows),
+            "labels": self.labels.index_select(0, pool.labels.index_select(0, rows)),
+            "source": joined.source.index_select(0, origin),
+            "index": joined.index.index_select(0, origin),
+            "image": image + slab.start if slab.start else image,
+        }
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follow ``.to``, but not into half precision, which would move boxes by whole pixels."""
@@ -217,8 +266,9 @@ class Fuser(nn.Module):
         return super()._apply(keeping_precision, recurse)
 
 
-def _files(images: Images) -> list[Path] | None:
-    if images.folder is None:
-        return None
-    files = images.files or [None] * len(images)
-    return [images.folder / (file or str(name)) for name, file in zip(images.ids, files, strict=True)]
+def _best(scores: Tensor, image: Tensor, images: int, min_score: float | None, most: int | None) -> Tensor:
+    """The rows to keep, by image and then best first."""
+    rows = scores.argsort(descending=True, stable=True) if images == 1 else best_first(scores, image)
+    if most is not None:
+        rows = rows[:most] if images == 1 else rows[position_in_run(image.index_select(0, rows)) < most]
+    return rows if min_score is None else rows[scores.index_select(0, rows) >= min_score]

@@ -1,5 +1,6 @@
 """Precision and recall against the score threshold, as measured on held-out images."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -20,7 +21,11 @@ class OperatingPoint(NamedTuple):
 
 
 class OperatingPoints(nn.Module):
-    """(K,) score thresholds and (K, T) precision and recall over all classes, at T IoU thresholds."""
+    """K score thresholds with their precision and recall over all classes, as three (1 + T, K) tables.
+
+    Row 0 is for the fuser's own scores, with boxes right at the protocol's lowest IoU. The others are for
+    each of T IoUs, and for the probability at that IoU where the method gives one.
+    """
 
     scores: Tensor
     precision: Tensor
@@ -28,43 +33,43 @@ class OperatingPoints(nn.Module):
 
     def __init__(self, protocol: Protocol) -> None:
         super().__init__()
-        self.default_iou = protocol.thresholds[0]
-        self.protocol = replace(protocol, thresholds=protocol_and_coco_thresholds(protocol))
-        self.register_buffer("scores", torch.zeros(_POINTS))
-        for name in ("precision", "recall"):
-            self.register_buffer(name, torch.zeros(_POINTS, len(self.protocol.thresholds)))
+        self.protocol, self.ious = protocol, protocol_and_coco_thresholds(protocol)
+        for name in ("scores", "precision", "recall"):
+            self.register_buffer(name, torch.zeros(1 + len(self.ious), _POINTS))
 
-    def measure(self, fused: Pool) -> None:
+    def measure(self, fused: Pool, chance_thresholds: Sequence[float] = ()) -> None:
         objects = int((~fused.objects.crowd).sum())
         if not len(fused) or not objects:
             return
-        scores, order = fused.scores.sort(descending=True, stable=True)
-        outcomes = fused.outcomes(self.protocol)[order]
         # Dense among the best boxes, where users put thresholds. A threshold keeps all boxes tied at it.
-        spread = torch.linspace(0, 1, _POINTS, device=scores.device) ** 2
-        self.scores.copy_(scores[(spread * (min(len(scores), 5 * objects) - 1)).long()])
-        last = torch.searchsorted(-scores, -self.scores.to(scores), right=True) - 1
-        right, counted = (outcomes == 1).cumsum(0)[last], (outcomes >= 0).cumsum(0)[last]
-        self.precision.copy_(right / counted.clamp_min(1))
-        self.recall.copy_(right / objects)
+        spread = torch.linspace(0, 1, _POINTS, device=fused.scores.device) ** 2
+        ranks = (spread * (min(len(fused), 5 * objects) - 1)).long()
+        for row, iou in enumerate((min(self.protocol.thresholds), *self.ious)):
+            rescored = row and fused.chances is not None and reaches(chance_thresholds, iou)
+            scores = chance_at(fused, chance_thresholds, iou) if rescored else fused.scores
+            outcomes = fused.with_(scores=scores).outcomes(replace(self.protocol, thresholds=(iou,)))[:, 0]
+            scores, order = scores.sort(descending=True, stable=True)
+            last = torch.searchsorted(-scores, -scores[ranks], right=True) - 1
+            right, counted = (outcomes[order] == 1).cumsum(0)[last], (outcomes[order] >= 0).cumsum(0)[last]
+            self.scores[row], self.precision[row] = scores[ranks], right / counted.clamp_min(1)
+            self.recall[row] = right / objects
 
     def at_precision(self, precision: float, iou: float | None) -> OperatingPoint:
-        iou = self.default_iou if iou is None else iou
-        known = [round(threshold, 6) for threshold in self.protocol.thresholds]
-        if round(iou, 6) not in known:
-            raise InputError(f"precision was measured at IoU {known}; fit with iou={iou:g} for that one")
+        if iou is not None and round(iou, 6) not in self.ious:
+            raise InputError(
+                f"precision was measured at IoU {list(self.ious)}; fit with iou={iou:g} for that"
+            )
         if not 0 < precision <= 1:
             raise InputError(f"precision must be above 0 and at most 1, not {precision:g}")
-        column = known.index(round(iou, 6))
-        reached = (self.precision[:, column] >= precision).nonzero()[:, 0]
+        row = 0 if iou is None else 1 + self.ious.index(round(iou, 6))
+        reached = (self.precision[row] >= precision).nonzero()[:, 0]
         if not len(reached):
-            best = float(self.precision[:, column].max())
+            best = float(self.precision[row].max())
             raise InputError(
                 f"no threshold reached precision {precision:g} on held-out images (best: {best:.2f})"
             )
-        row = reached[-1]
         return OperatingPoint(
-            *map(float, (self.scores[row], self.precision[row, column], self.recall[row, column]))
+            *(float(table[row, reached[-1]]) for table in (self.scores, self.precision, self.recall))
         )
 
 
@@ -72,3 +77,17 @@ def protocol_and_coco_thresholds(protocol: Protocol) -> tuple[float, ...]:
     """The IoU thresholds at which a fuser can answer, in rising order."""
     both = (*Protocol.named("coco").thresholds, *protocol.thresholds)
     return tuple(sorted({round(threshold, 6) for threshold in both}))
+
+
+def reaches(thresholds: Sequence[float], iou: float) -> bool:
+    return bool(thresholds) and thresholds[0] - 1e-6 <= iou <= thresholds[-1] + 1e-6
+
+
+def chance_at(pool: Pool, thresholds: Sequence[float], iou: float) -> Tensor:
+    """(N,) the probability of a true positive at ``iou``, between those at the two nearest ``thresholds``."""
+    assert pool.chances is not None
+    upper = min(sum(threshold < iou for threshold in thresholds), len(thresholds) - 1)
+    if upper == 0:
+        return pool.chances[:, 0].contiguous()
+    step = min((iou - thresholds[upper - 1]) / (thresholds[upper] - thresholds[upper - 1]), 1)
+    return torch.lerp(pool.chances[:, upper - 1], pool.chances[:, upper], step)

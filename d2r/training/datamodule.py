@@ -1,33 +1,49 @@
-"""The labelled images of a fit, in batches."""
+"""The images of a fit, a test or a prediction, in batches."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from pytorch_lightning import LightningDataModule
+from pytorch_lightning.trainer.states import TrainerFn
+from torch import Tensor
 from torch.utils.data import DataLoader
 
+from d2r.data.images import Images, union
 from d2r.data.tables import Detections, GroundTruth
+from d2r.errors import InputError
+from d2r.fusion.replicates import joined_shards
 from d2r.pipeline.pool import Pool
+from d2r.training.shards import sharded
 from d2r.training.split import Groups, split_images
+
+_HELD_OUT_BATCH = 4096
 
 
 class FusionDataModule(LightningDataModule):
     """Detections and their ground truth. The detectors must not have been trained on these images.
 
     Args:
-        found: each source's detections, by name.
+        found: each source's detections by name, on the fit images and any to test or predict on. A list
+            holds the out-of-fold parts of one source.
+        truth: the images to fit and validate on.
+        test_truth: the images to test on.
+        predict_images: the images to predict on; by default those of ``test_truth``, or else all of ``found``.
         proposals: the names of the sources that are region proposals.
         context: the names of the detectors whose boxes inform the ranking but are never output.
-        hold_out: the share of the images kept back for early stopping and for the reported figures.
+        hold_out: the share of ``truth`` kept back for early stopping and for the reported figures.
         groups: keeps each group of images on one side of that split.
+        seed: decides that split, the first weights and the order of the batches.
     """
 
     def __init__(
         self,
-        found: Mapping[str, Detections],
-        truth: GroundTruth,
+        found: Mapping[str, Detections | Sequence[Detections]],
+        truth: GroundTruth | None = None,
         *,
+        test_truth: GroundTruth | None = None,
+        predict_images: Images | None = None,
         proposals: Sequence[str] = (),
         context: Sequence[str] = (),
         hold_out: float = 0.15,
@@ -35,30 +51,72 @@ class FusionDataModule(LightningDataModule):
         seed: int = 0,
     ) -> None:
         super().__init__()
-        self.found, self.truth, self.proposals, self.context, self.seed = (
-            found,
-            truth,
-            proposals,
-            context,
-            seed,
-        )
-        self.fit_images, self.held_out_images = split_images(truth.images, hold_out, seed, groups)
+        if not isinstance(found, Mapping):
+            raise InputError(f"give the detections as {{name: Detections}}, not as {type(found).__name__}")
+        for given in (truth, test_truth):
+            if not isinstance(given, GroundTruth | None):
+                raise InputError(f"the ground truth must be a GroundTruth, not {type(given).__name__}")
+        self.found = {name: joined_shards(name, parts) for name, parts in found.items()}
+        self._truth, self._test_truth, self.predict_images = truth, test_truth, predict_images
+        self.proposals, self.context = ([n] if isinstance(n, str) else list(n) for n in (proposals, context))
+        self.seed = seed
+        if truth is not None:
+            self.fit_images, self.held_out_images = split_images(truth.images, hold_out, seed, groups)
+            if not torch.isin(truth.image[~truth.crowd].cpu(), self.fit_images).any():
+                self.fit_images, self.held_out_images = split_images(truth.images, 0, seed)
+
+    @property
+    def truth(self) -> GroundTruth:
+        if self._truth is None:
+            raise InputError("fitting and validating need the ground truth")
+        return self._truth
+
+    @property
+    def test_truth(self) -> GroundTruth:
+        if self._test_truth is None:
+            raise InputError("testing needs test_truth: labelled images that the fit has not seen")
+        return self._test_truth
 
     def serve(self, fit: Pool, held_out: Pool, images_per_batch: int | None) -> None:
         """Take the two parts as the stages that need no gradient left them, so those run only once."""
         self.fit_pool, self.held_out_pool, self.images_per_batch = fit, held_out, images_per_batch
 
     def train_dataloader(self) -> DataLoader[Any]:
-        return self._batches(self.fit_pool, self.images_per_batch, shuffle=self.images_per_batch is not None)
+        pool = self.fit_pool
+        if self.images_per_batch is None:  # a loss that ranks the whole set cannot be cut into shards
+            return sharded(lambda _: pool, pool.image_count, None, None)
+        return sharded(pool.on_images, pool.image_count, self.images_per_batch, self.trainer, self.seed)
 
     def val_dataloader(self) -> DataLoader[Any]:
-        return self._batches(self.held_out_pool, 1024, shuffle=False)
+        if self.trainer is None or self.trainer.state.fn != TrainerFn.FITTING:
+            return self._in_one_step(self.truth.images.take(self.held_out_images))
+        return sharded(self._held_out_part, len(self.held_out_images), _HELD_OUT_BATCH, self.trainer)
 
-    def _batches(self, pool: Pool, size: int | None, shuffle: bool) -> DataLoader[Any]:
-        def collate(images: list[int]) -> Pool:
-            whole = len(images) == pool.image_count and not shuffle
-            return pool if whole else pool.on_images(torch.tensor(images))
+    def test_dataloader(self) -> DataLoader[Any]:
+        return self._in_one_step(self.test_truth.images)
 
-        images: Any = range(pool.image_count)
-        random = torch.Generator().manual_seed(self.seed)
-        return DataLoader(images, size or len(images), shuffle, collate_fn=collate, generator=random)
+    def predict_dataloader(self) -> DataLoader[Any]:
+        if self.predict_images is not None:
+            return self._in_one_step(self.predict_images)
+        if self._test_truth is not None:
+            return self.test_dataloader()
+        return self._in_one_step(union([table.images for table in self.found.values() if table is not None]))
+
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        return batch.to(device) if isinstance(batch, Pool) else batch
+
+    def _in_one_step(self, images: Images) -> DataLoader[Any]:
+        """Each process gets all the images and the positions of its own. The fuser does the chunking."""
+        return sharded(lambda positions: Shard(images, positions), len(images), None, self.trainer)
+
+    def _held_out_part(self, positions: Tensor) -> Pool:
+        part = self.held_out_pool.on_images(positions)
+        # Equal scores are ranked by image id, which must not depend on the sharding.
+        return part.with_(truth=replace(part.objects, images=Images(positions.tolist())))
+
+
+class Shard:
+    """The images at some positions of a list."""
+
+    def __init__(self, whole: Images, positions: Tensor) -> None:
+        self.whole, self.positions, self.images = whole, positions, whole.take(positions)

@@ -2,27 +2,38 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
 from pytorch_lightning import LightningModule
-from torch import Tensor
+from pytorch_lightning.trainer.states import TrainerFn
+from torch import Tensor, nn
 
+from d2r.data.align import align
+from d2r.data.tables import Detections, GroundTruth, concatenate
+from d2r.errors import InputError
 from d2r.evaluation.metric import MeanAP
 from d2r.evaluation.protocol import Protocol
 from d2r.fusion.fuser import Fuser
 from d2r.fusion.methods import stages_of
+from d2r.ops.boxes import clip
 from d2r.pipeline.pool import Pool, indexed_truth
 from d2r.pipeline.stage import Plan, Stage, run_stages
-from d2r.training.datamodule import FusionDataModule
+from d2r.training.config import with_backbone
+from d2r.training.datamodule import FusionDataModule, Shard
 from d2r.training.early_stopping import BestEpoch
-from d2r.training.survey import survey
+from d2r.training.preparation import prepare, score, seeded
+from d2r.training.reference import torchmetrics_map
+from d2r.training.shards import gathered
 
 
 class FusionModule(LightningModule):
     """Fits a fuser to a ``FusionDataModule``. After ``Trainer.fit`` it is ``self.fuser``.
 
-    Stages that need no gradient are fitted in ``setup``, one after another. The rest train together.
+    Stages that need no gradient are fitted in ``setup``, one after another. The rest train together, for as
+    many epochs as the method plans, unless the trainer's ``max_epochs`` is lower. It logs ``train_loss``,
+    ``val_mAP``, ``test_mAP`` and ``test_mAP_torchmetrics``.
 
     Args:
         method: a method's name, or a list of stages.
@@ -31,7 +42,10 @@ class FusionModule(LightningModule):
         iou: one IoU threshold in place of the protocol's.
         cap: the most detections an image and class that count, in place of the protocol's.
         features: further features for the method's ranker.
+        backbone: adds the CNN features of this backbone.
     """
+
+    fuser: Fuser
 
     def __init__(
         self,
@@ -41,93 +55,166 @@ class FusionModule(LightningModule):
         iou: float | None = None,
         cap: int | None = None,
         features: Sequence[Stage] = (),
+        backbone: str | None = None,
     ) -> None:
         super().__init__()
         self.protocol = Protocol.named(protocol, iou=iou, cap=cap)
-        self.unbuilt = stages_of(method, options or {}, features)
+        self.unbuilt = stages_of(method, *with_backbone(method, options or {}, features, backbone))
         self.plan: Plan | None = None
+        # Lightning's DDP and checkpoints need a parameter to step, even for a method that has none.
+        self.idle = nn.Parameter(torch.zeros(()))
 
     @property
     def data(self) -> FusionDataModule:
-        return self.trainer.datamodule  # type: ignore[attr-defined]
+        data = getattr(self.trainer, "datamodule", None)
+        if not isinstance(data, FusionDataModule):
+            raise InputError("give the trainer a FusionDataModule as datamodule=")
+        return data
 
     @property
     def epochs(self) -> int:
         planned, limit = self.plan.epochs if self.plan else 1, self.trainer.max_epochs
         return planned if limit is None or limit < 0 else min(planned, limit)
 
-    @torch.no_grad()
     def setup(self, stage: str) -> None:
-        data = self.data
-        layout = survey(data.found, data.truth, self.protocol, data.proposals, data.context)
-        device = self.trainer.strategy.root_device
-        self.fuser = Fuser(layout, self.unbuilt).to(device)
-        self.metric = MeanAP(len(layout.classes), self.protocol).to(device)
-        whole = self.fuser.pool(data.found, data.truth.images)[0]
-        whole = whole.with_(truth=indexed_truth(data.truth, layout.classes).to(device))
-        fit, held_out = whole.on_images(data.fit_images), whole.on_images(data.held_out_images)
-        if not held_out.objects.crowd.all():
-            for index, source in enumerate(layout.detectors):
-                self.fuser.held_out[source.name] = self._score(held_out.take(held_out.source == index))
-        self.fixed = 0
-        for part in self.fuser.stages:
-            part.fit(fit, held_out)
-            if plan := part.plan(fit):
-                self.plan = plan
-                break
-            fit, held_out = run_stages([part], fit), run_stages([part], held_out)
-            self.fixed += 1
-        for part in self.fuser.stages[: self.fixed]:
-            part.requires_grad_(False)
-        self.best = BestEpoch(int((~held_out.objects.crowd).sum()))
-        data.serve(fit, held_out, self.plan.images_per_batch if self.plan else None)
+        if self.trainer.precision not in ("32-true", "bf16-mixed", "16-mixed"):
+            raise InputError(
+                f"precision {self.trainer.precision} would convert the boxes; use 32 or a mixed one"
+            )
+        if stage == TrainerFn.FITTING:
+            device = self.trainer.strategy.root_device
+            with seeded(self.data.seed, device):  # every process, and a resumed run, must get the same stages
+                self.fuser, self.fixed, self.plan = prepare(self.unbuilt, self.data, self.protocol, device)
+            self.best = BestEpoch(int((~self.data.held_out_pool.objects.crowd).sum()))
+            self.trainer.fit_loop.max_epochs = self.epochs
 
     def configure_optimizers(self) -> Any:
         if self.plan is None:
-            return None
+            return torch.optim.SGD([self.idle], lr=0)
         optimizer = self.plan.optimizer({n: p for n, p in self.fuser.named_parameters() if p.requires_grad})
         if not self.plan.anneal:
             return optimizer
-        size = (self.plan.images_per_batch or self.data.fit_pool.image_count) * self.trainer.world_size
-        steps = self.epochs * math.ceil(self.data.fit_pool.image_count / size)
+        batches = math.ceil(len(self.data.train_dataloader()) / self.trainer.accumulate_grad_batches)
+        steps = max(self.epochs * batches, 1)
         rate = torch.optim.lr_scheduler.LambdaLR(
-            optimizer, lambda step: min(10 * (step + 1), steps - step) / steps
+            optimizer, lambda step: max(min(10 * (step + 1), steps - step), 0) / steps
         )
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": rate, "interval": "step"}}
 
-    def training_step(self, pool: Pool, index: int) -> Tensor | None:
-        losses = []
-        for part in list(self.fuser.stages)[self.fixed :]:
-            pool, loss = part.step(pool)
-            if loss is not None:
-                losses.append(loss)
-        return torch.stack(losses).sum() if losses else None
-
-    def validation_step(self, pool: Pool, index: int) -> None:
-        self.metric.update(self._finish(pool).detections(), pool.objects)
-
-    def on_validation_epoch_end(self) -> None:
-        score = float(self.metric.compute()["mAP"])
-        self.metric.reset()
-        self.log("val_mAP", score, prog_bar=True)
-        if self.plan and self.plan.early_stopping and not self.trainer.sanity_checking:
-            self.trainer.should_stop |= self.best.update(score, self.fuser)
+    def training_step(self, pool: Pool, index: int) -> Tensor:
+        loss, images = 0 * self.idle, pool.image_count
+        with torch.autocast(self.device.type, enabled=False):  # geometry needs float32, and the nets are tiny
+            for stage in list(self.fuser.stages)[self.fixed :]:
+                if len(pool):
+                    pool, part = stage.step(pool)
+                    loss = loss if part is None else loss + part
+        if self.trainer.world_size > 1:
+            # DDP waits for a gradient of every parameter, and a line search must see one loss everywhere.
+            loss = loss + 0 * sum(p.sum() for p in self.parameters() if p.requires_grad)
+            loss = loss + (self.trainer.strategy.reduce(loss.detach().clone()) - loss.detach())
+        if self.plan:
+            self.log("train_loss", loss, batch_size=max(images, 1))
+        return loss
 
     def on_train_epoch_end(self) -> None:
-        self.trainer.should_stop |= self.current_epoch + 1 >= self.epochs
+        if self.trainer.should_stop or self.current_epoch + 1 >= self.epochs:
+            self.best.restore(self.fuser)  # here, so that the last checkpoint has these weights
 
-    @torch.no_grad()
     def on_train_end(self) -> None:
         self.best.restore(self.fuser)
+        self._measure()
+        self.fuser.requires_grad_(False).eval()
+
+    def validation_step(self, batch: Pool | Shard, index: int) -> None:
+        if isinstance(batch, Pool):
+            self.metric.update(self._finish(batch).detections(), batch.objects)
+        else:
+            self._count(self._fuse(batch), self.data.truth)
+
+    def on_validation_start(self) -> None:
+        self._new_metric(self.data.truth)
+
+    def on_validation_epoch_end(self) -> None:
+        result = self._log_metric("val_mAP")
+        fitting = self.trainer.state.fn == TrainerFn.FITTING and not self.trainer.sanity_checking
+        if fitting and self.plan and self.plan.early_stopping:
+            self.trainer.should_stop |= self.best.update(result, self.fuser)
+
+    def on_test_start(self) -> None:
+        self._new_metric(self.data.test_truth)
+
+    def test_step(self, batch: Shard, index: int) -> None:
+        fused, truth = self._fuse(batch), self.data.test_truth
+        self._count(fused, truth)
+        self._log_metric("test_mAP")
+        fused = align(self._from_all(fused, batch), truth, "fused", check=False)
+        reference = torchmetrics_map(fused, truth, self.fuser.layout.protocol)
+        self.log("test_mAP_torchmetrics", reference, batch_size=1)
+
+    def predict_step(self, batch: Shard, index: int) -> Detections:
+        """The fused boxes of all images, on every process."""
+        return self._from_all(self._fuse(batch), batch)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self.trainer.state.fn == TrainerFn.FITTING:
+            self._measure()
+            checkpoint |= {"state_dict": self.state_dict(), "best_epoch": asdict(self.best)}
+        checkpoint["fuser"] = self.fuser.describe()
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self._trainer is None or self.trainer.state.fn != TrainerFn.FITTING:
+            settings = [value for stage in self.unbuilt for value in stage.settings().values()]
+            own = [*map(type, self.unbuilt), *filter(callable, settings)]
+            self.fuser = Fuser.from_checkpoint(checkpoint, own)
+            return
+        now, then = self.fuser.describe(), checkpoint["fuser"]
+        names = [[source["name"] for source in side["layout"]["detectors"]] for side in (now, then)]
+        if names[0] != names[1] or now["layout"]["classes"] != then["layout"]["classes"]:
+            raise InputError(f"the checkpoint is of other detectors or classes; its detectors are {names[1]}")
+        self.best = BestEpoch(**checkpoint["best_epoch"])
+
+    @torch.no_grad()
+    def _measure(self) -> None:
+        """Note the fused mAP and the thresholds of the present weights on the held-out images."""
         if self.fuser.held_out:
+            training = self.fuser.training
+            self.fuser.eval()
             fused = self._finish(self.data.held_out_pool)
-            self.fuser.held_out["fused"] = self._score(fused)
-            self.fuser.operating_points.measure(fused)
+            self.fuser.held_out["fused"] = score(fused, self.protocol)
+            self.fuser.operating_points.measure(fused, self.fuser.chance_thresholds)
+            self.fuser.train(training)
 
     def _finish(self, pool: Pool) -> Pool:
-        return run_stages(list(self.fuser.stages)[self.fixed :], pool).candidates()
+        with torch.autocast(pool.boxes.device.type, enabled=False):
+            pool = run_stages(list(self.fuser.stages)[self.fixed :], pool).candidates() if len(pool) else pool
+        return pool if pool.sizes is None else pool.with_(boxes=clip(pool.boxes, pool.sizes[pool.image]))
 
-    def _score(self, pool: Pool) -> float:
-        metric = MeanAP(pool.classes, self.protocol).to(pool.boxes.device)
-        metric.update(pool.detections(), pool.objects)
-        return float(metric.compute()["mAP"])
+    def _fitted(self) -> Fuser:
+        if not hasattr(self, "fuser"):
+            raise InputError("nothing is fitted yet: fit first, give ckpt_path, or set module.fuser")
+        return self.fuser
+
+    def _fuse(self, batch: Shard) -> Detections:
+        return self._fitted()(self.data.found, images=batch.images)
+
+    def _from_all(self, fused: Detections, batch: Shard) -> Detections:
+        fused = fused.to("cpu")
+        fused = replace(fused, image=batch.positions[fused.image], images=batch.whole)
+        return concatenate(gathered(fused, self.trainer), batch.whole)
+
+    def _new_metric(self, truth: GroundTruth) -> None:
+        shared = self.trainer.world_size > 1
+        protocol = self._fitted().layout.protocol
+        self.metric = MeanAP(len(truth.classes.names), protocol, sync_on_compute=shared).to(self.device)
+
+    def _count(self, fused: Detections, truth: GroundTruth) -> None:
+        classes = dict(sorted(truth.classes.names.items()))
+        truth = truth.on(fused.images).to(self.device)
+        fused = align(fused, truth, "fused", check=False)
+        labels = torch.searchsorted(fused.labels.new_tensor(list(classes)), fused.labels)
+        self.metric.update(replace(fused, labels=labels), indexed_truth(truth, classes))
+
+    def _log_metric(self, name: str) -> float:
+        result = float(self.metric.compute()["mAP"])
+        self.log(name, result, prog_bar=True, batch_size=1)
+        return result

@@ -1,0 +1,94 @@
+"""``d2r fit``."""
+
+import argparse
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from d2r.cli import reading
+from d2r.cli.evaluate import listed_ids
+from d2r.errors import InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    reading.add_arguments(parser)
+    add = parser.add_argument
+    add("--truth", required=True, help="the ground truth, of images that the detectors were not trained on")
+    add("--out", required=True, type=Path, metavar="FILE", help="where to save the fuser, such as fuser.d2r")
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument("--method", metavar="NAME", help="net (default), detect2rank, lambdamart, wbf, ...")
+    choice.add_argument(
+        "--config", type=Path, metavar="YAML", help="a method and its options, as in configs/"
+    )
+    add("--option", action="append", default=[], metavar="KEY=VALUE", help="an option of the method")
+    add("--protocol", choices=("coco", "voc07", "voc12"), help="the mAP to fit for (default: coco)")
+    add("--iou", type=float, help="one IoU threshold in place of the protocol's")
+    add("--cap", type=int, metavar="N", help="boxes an image and class that count (COCO: 100; VOC: all)")
+    add("--backbone", metavar="NAME", help="add CNN features, such as of resnet18; needs an --images folder")
+    add(
+        "--context",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a source that is read but never output",
+    )
+    add("--hold-out", type=float, default=0.15, metavar="SHARE", help="of the images (default: 0.15)")
+    add("--groups", metavar="FILE", help="lines of IMAGE,GROUP; a video or patient is never split")
+    add("--seed", type=int, default=0, help="(default: 0)")
+
+
+def run(args: argparse.Namespace) -> None:
+    from d2r.fusion.methods import stages_of
+    from d2r.training.config import parse_options, read_config, typed_options
+
+    _require_writable(args.out)
+    settings: dict[str, Any] = read_config(args.config) if args.config else {}
+    for name in ("method", "protocol", "iou", "cap", "backbone"):
+        if getattr(args, name) is not None:
+            settings[name] = getattr(args, name)
+    options = settings.pop("options", {}) | parse_options(args.option)
+    options = typed_options(settings.get("method", "net"), options)
+    stages_of(settings.get("method", "net"), options)  # refuses a wrong name before any file is read
+
+    whole = reading.truth(args)
+    truth = whole.subset(listed_ids(args.split, whole.images)) if args.split else whole
+    found = reading.sources(args, whole.images)
+    for name, runs in found.items():
+        if isinstance(runs, tuple):
+            raise InputError(
+                f"{name}: its {len(runs)} files have the same images; fit on each fold's out-of-fold boxes,"
+                " or give each file its own name"
+            )
+
+    from d2r.io.groups import read_groups
+    from d2r.training.fit import fit
+
+    fuser = fit(
+        found,
+        truth,
+        proposals=reading.proposal_names(args),
+        context=args.context,
+        hold_out=args.hold_out,
+        groups=read_groups(args.groups, truth.images) if args.groups else None,
+        seed=args.seed,
+        device=args.device,
+        progress="bar",
+        **settings,
+        **options,
+    )
+    fuser.save(args.out)
+    print(fuser.summary(), f"Saved {args.out}", sep="\n")
+
+
+def _require_writable(path: Path) -> None:
+    """Find out before the fit, not after it."""
+    if path.is_dir():
+        raise InputError(f"{path}: is a folder; give a file name")
+    if path.exists() and not path.is_file():
+        return
+    try:
+        tempfile.TemporaryFile(
+            dir=next(folder for folder in path.resolve().parents if folder.exists())
+        ).close()
+    except OSError as error:
+        raise InputError(f"{path}: cannot write: {error.strerror}") from None
