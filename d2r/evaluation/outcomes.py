@@ -86,7 +86,7 @@ def match(
         size: the number of boxes.
     """
     levels = pairs.iou.new_tensor(_levels(protocol))
-    pairs = reorder(pairs, ignored[pairs.second].argsort(stable=True))
+    pairs = reorder(pairs, ignored[pairs.second].byte().argsort(stable=True))
     pair, level = (pairs.iou[:, None] >= levels).nonzero().unbind(1)
     seat = torch.where(crowd[pairs.second], len(crowd) + pairs.first, pairs.second)  # a crowd seats everyone
     count = len(levels)

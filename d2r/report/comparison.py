@@ -136,6 +136,17 @@ class Comparison:
         return f"{opening}. {who}, {self.rival}, has {percent(self[self.rival].mAP)}."
 
     @property
+    def advice(self) -> str:
+        """Which detectors are worth running, where the intervals say."""
+        signs = {name: row.adds.sign for name, row in self.rows.items() if row.adds and row.adds.interval}
+        if not signs:
+            return ""
+        spare = [name for name, sign in signs.items() if sign < 1]
+        if not spare:
+            return "Every detector adds to the result."
+        return f"Leaving out {'one of ' * (len(spare) > 1)}{', '.join(spare)} makes no clear loss."
+
+    @property
     def setting(self) -> str:
         """What the figures were measured on."""
         scored = len(self.truth.images)
@@ -145,14 +156,13 @@ class Comparison:
 
     def cells(self) -> dict[str, dict[str, str]]:
         """The table as text, ``{column: {row: cell}}``, without the columns that are empty."""
-        figures = ["mAP"]
-        if len(self.protocol.thresholds) > 1:
-            figures += ["AP50", "AP75"]
+        further = ("AP50", "AP75") if len(self.protocol.thresholds) > 1 else ()
         columns: dict[str, dict[str, str]] = {}
         for name, row in self.rows.items():
-            cells = {figure: percent(row.evaluation[figure]) for figure in figures}
+            cells = {"mAP": percent(row.evaluation["mAP"])}
             cells["on tuned WBF"] = str(row.gain or "")
             cells["adds"] = str(row.adds or "")
+            cells |= {figure: percent(row.evaluation[figure]) for figure in further}
             cells["ms an image"] = "" if row.seconds is None else f"{1000 * row.seconds:.3f}"
             for column, cell in cells.items():
                 columns.setdefault(column, {})[name] = cell
@@ -199,7 +209,13 @@ class Comparison:
 
     def __repr__(self) -> str:
         table = text_table(self.cells(), {name: row.note for name, row in self.rows.items()})
-        return "\n\n".join([printable(self.answer), table, "\n".join([self.setting, *self.footnotes()])])
+        return "\n\n".join(
+            [
+                printable(f"{self.answer} {self.advice}".strip()),
+                table,
+                "\n".join([self.setting, *self.footnotes()]),
+            ]
+        )
 
     def _repr_html_(self) -> str:
         from d2r.report.page import summary_html

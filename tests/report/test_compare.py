@@ -63,6 +63,7 @@ def test_a_detector_of_noise_adds_nothing(run):
     rows = run[0].rows
     assert rows["sharp"].adds.sign == 1
     assert abs(rows["nms (detector)"].adds.value) < 0.01
+    assert run[0].advice.startswith("Leaving out nms (detector) makes no clear loss")
 
 
 @pytest.mark.parametrize(
