@@ -82,7 +82,7 @@ def sources(args: argparse.Namespace, images: Images | None = None) -> dict[str,
     Args:
         images: the ground truth's, which then describe the sources in place of ``--images``.
     """
-    from d2r.io.stream import require_some
+    from d2r.io.image_lists import require_some
 
     known = _all_images(args) if images is None else images
     wanted = _split_images(args, known)
@@ -112,7 +112,8 @@ def listed_images(args: argparse.Namespace) -> Images | None:
 def batches(args: argparse.Namespace) -> Iterator[tuple[dict[str, Source], Images]]:
     """All sources on one batch of images after another, or in one batch if a format cannot be streamed."""
     from d2r.io import read_ids, stream_detections
-    from d2r.io.stream import can_stream, images_to_fuse
+    from d2r.io.image_lists import images_to_fuse
+    from d2r.io.stream import can_stream
 
     paths, listed = _paths(args), _all_images(args)
     split = None if args.split is None else read_ids(args.split)

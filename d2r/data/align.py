@@ -71,7 +71,8 @@ def _require_common_ground(
     if not len(inside) and found.covers is None and not (truth.images.locate(found.images) >= 0).any():
         raise InputError(
             f"{name}: none of its images (such as {found.images.ids[0]!r}) is in the ground truth (such as "
-            f"{truth.images.ids[0]!r}); check the files and the split, or state {option('format')} or {option('image_ids')}"
+            f"{truth.images.ids[0]!r}); check the files and the split, or state {option('format')} or "
+            f"{option('image_ids')}"
         )
     if all(label is None for label in mapping.values()):
         if list(mapping) == [NO_CLASS]:
@@ -89,11 +90,17 @@ def _log_left_out(found: Detections, inside: Detections, labels: list[int], boxe
     parts = []
     if len(inside) < len(found):
         images = len(found.image.unique()) - len(inside.image.unique())
-        parts.append(f"{len(found) - len(inside):,} boxes on {images:,} images")
+        parts.append(f"{_count(len(found) - len(inside), 'box')} on {_count(images, 'image')}")
     if boxes:
-        parts.append(f"{boxes:,} boxes of {len(labels):,} classes ({_some(labels, found.classes)})")
+        parts.append(
+            f"{_count(boxes, 'box')} of {_count(len(labels), 'class')} ({_some(labels, found.classes)})"
+        )
     if parts:
-        log.warning("%s: left out %s that the ground truth does not have", name, " and ".join(parts))
+        log.warning("%s: left out what the ground truth does not have: %s", name, ", ".join(parts))
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + ("es" if noun[-1] in "sx" else "s") * (number != 1)
 
 
 def _some(labels: list[int], classes: Classes) -> str:

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -33,11 +33,14 @@ class Classes:
         names: the name of each label, where known.
         numbered: false if the source has only names, and its labels were made up for it.
         groups: the supercategory of each label, where known.
+        given: if an offset or a map was applied on reading, the label that each of the file's class ids
+            and names now has; ``None`` for one that was left out.
     """
 
     names: Mapping[int, str] = field(default_factory=dict)
     numbered: bool = True
     groups: Mapping[int, str] = field(default_factory=dict)
+    given: Mapping[int | str, int | None] | None = None
 
     @classmethod
     def from_names(cls, names: Iterable[str]) -> "Classes":
@@ -68,7 +71,7 @@ def match_classes(labels: Iterable[int], source: Classes, truth: Classes) -> dic
     Classes that both sides name line up by name, the closest spelling first. The others line up by id.
     """
     tables: list[dict[str, list[int]]] = [{}, {}, {}]
-    keys = (str, _caseless, spelling)
+    keys: list[Callable[[str], str]] = [str, _caseless, spelling]
     for table, key in zip(tables, keys, strict=True):
         for label, name in truth.names.items() if source.names else ():
             table.setdefault(key(name), []).append(label)

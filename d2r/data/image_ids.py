@@ -31,13 +31,31 @@ def _unpadded(name: ImageId) -> str:
     return _ZEROS.sub(r"\1", without_suffix(str(name)))
 
 
-def _last_part(name: str) -> str:
+def _last_part(name: ImageId) -> str:
     return _unpadded(name).rpartition("/")[2]
 
 
-def _one_ends_the_other(first: str, second: str) -> bool:
-    first, second = f"/{_unpadded(first)}", f"/{_unpadded(second)}"
-    return first.endswith(second) or second.endswith(first)
+def _endings(name: ImageId) -> list[str]:
+    """``a/b/1``, ``b/1`` and ``1``."""
+    parts = _unpadded(name).split("/")
+    return ["/".join(parts[start:]) for start in range(len(parts))]
+
+
+class _Paths:
+    """Finds the paths that end in a given one, or in which it ends."""
+
+    def __init__(self, names: Sequence[ImageId]) -> None:
+        self._whole: dict[str, list[int]] = {}
+        self._ending: dict[str, list[int]] = {}
+        for row, name in enumerate(names):
+            for cut, ending in enumerate(_endings(name) if name != "" else ()):
+                (self._ending if cut else self._whole).setdefault(ending, []).append(row)
+
+    def find(self, name: ImageId) -> list[int]:
+        """The rows that share the longest ending with ``name``."""
+        whole, *shorter = _endings(name)
+        found = self._whole.get(whole) or self._ending.get(whole)
+        return found or next(filter(None, map(self._whole.get, shorter)), [])
 
 
 class IdIndex:
@@ -45,15 +63,6 @@ class IdIndex:
 
     def __init__(self, ids: Sequence[ImageId], files: Sequence[str | None] | None) -> None:
         self.ids, self.files = ids, files
-        self._tables: dict[Callable[[str], str], dict[str, list[int]]] = {}
-
-    @cached_property
-    def by_id(self) -> dict[ImageId, int]:
-        return {name: row for row, name in enumerate(self.ids)}
-
-    @cached_property
-    def by_number(self) -> dict[str, list[int]]:
-        return _group([_unpadded(name) for name in self.ids])
 
     @cached_property
     def names(self) -> list[str]:
@@ -62,20 +71,35 @@ class IdIndex:
             self.file(row) or (name if isinstance(name, str) else "") for row, name in enumerate(self.ids)
         ]
 
+    @cached_property
+    def _by_id(self) -> dict[ImageId, int]:
+        return {name: row for row, name in enumerate(self.ids)}
+
+    @cached_property
+    def _by_path(self) -> dict[str, list[int]]:
+        return _group([as_path(name) for name in self.names])
+
+    @cached_property
+    def _by_stem(self) -> dict[str, list[int]]:
+        return _group([without_suffix(name) for name in self.names])
+
+    @cached_property
+    def _name_paths(self) -> _Paths:
+        return _Paths(self.names)
+
+    @cached_property
+    def _id_paths(self) -> _Paths:
+        return _Paths(self.ids)
+
     def file(self, row: int) -> str | None:
         return self.files[row] if self.files else None
-
-    def by_name(self, key: Callable[[str], str]) -> dict[str, list[int]]:
-        if key not in self._tables:
-            self._tables[key] = _group([name and key(name) for name in self.names])
-        return self._tables[key]
 
     def show(self, row: int) -> str:
         return repr(self.file(row) or self.ids[row])
 
     def locate(self, other: "IdIndex") -> list[int]:
         """The position here of each of ``other``'s images; -1 for one that is not here."""
-        rows = [self.by_id.get(name, -1) for name in other.ids]
+        rows = [self._by_id.get(name, -1) for name in other.ids]
         if self.files and other.files:  # two files may number different images alike
             rows = [
                 row if row < 0 or self._agrees(row, other.files[at]) else -1 for at, row in enumerate(rows)
@@ -83,10 +107,9 @@ class IdIndex:
         if -1 not in rows or not self.ids:
             return rows
         if any(self.names) and any(other.names):
-            for key in (as_path, without_suffix, _unpadded):
-                self._match_names(other, rows, key)
-            if max(rows) < 0:
-                self._match_names(other, rows, _last_part)
+            self._match_names(other, rows, lambda name: self._by_path.get(as_path(name), []))
+            self._match_names(other, rows, lambda name: self._by_stem.get(without_suffix(name), []))
+            self._match_names(other, rows, lambda name: self._name_paths.find(name))
         self._match_numbers(other, rows)
         self._refuse_repeats(other, rows)
         return rows
@@ -95,23 +118,24 @@ class IdIndex:
         own = self.file(row)
         return own == file or not own or not file or _last_part(own) == _last_part(file)
 
-    def _match_names(self, other: "IdIndex", rows: list[int], key: Callable[[str], str]) -> None:
+    def _match_names(self, other: "IdIndex", rows: list[int], find: Callable[[str], list[int]]) -> None:
+        taken = set(rows)
         for at, name in enumerate(other.names):
             if rows[at] < 0 and name:
-                found = self.by_name(key).get(key(name), [])
-                rows[at] = self._only(
-                    [r for r in found if _one_ends_the_other(name, self.names[r])], other, at
-                )
+                found = [row for row in find(name) if _can_be(name, self.names[row], row in taken)]
+                rows[at] = self._only(found, other, at)
 
     def _match_numbers(self, other: "IdIndex", rows: list[int]) -> None:
         pairs = ((self.ids[row], other.ids[at]) for at, row in enumerate(rows) if row >= 0)
-        if any(a != b and _unpadded(a) != _unpadded(b) for a, b in pairs):
+        if -1 not in rows or any(a != b and _last_part(a) != _last_part(b) for a, b in pairs):
             return  # the lists line up by file name, and their numbers mean different things
+        taken = set(rows)
         for at, name in enumerate(other.ids):
             if rows[at] < 0:
-                found = self.by_number.get(_unpadded(name), [])
-                found = [row for row in found if not (other.file(at) and self.file(row))]
-                rows[at] = self._only([r for r in found if str(self.ids[r]) == str(name)] or found, other, at)
+                found = [row for row in self._id_paths.find(name) if not (other.file(at) and self.file(row))]
+                found = [row for row in found if _can_be(name, self.ids[row], row in taken)]
+                exact = [row for row in found if str(self.ids[row]) == str(name)]
+                rows[at] = self._only(exact or found, other, at)
 
     def _only(self, found: list[int], other: "IdIndex", at: int) -> int:
         if len(found) > 1:
@@ -123,6 +147,11 @@ class IdIndex:
         for at, row in enumerate(rows):
             if row >= 0 and other.ids[first.setdefault(row, at)] != other.ids[at]:
                 raise _ambiguous(self.show(row), other.show(first[row]), other.show(at))
+
+
+def _can_be(name: ImageId, candidate: ImageId, taken: bool) -> bool:
+    """``a/1`` is not the image ``1`` if that is in the same list."""
+    return not taken or _unpadded(name) == _unpadded(candidate)
 
 
 def _group(keys: list[str]) -> dict[str, list[int]]:

@@ -116,8 +116,8 @@ def check_reading(
         most = max(int(reading.hits.sum()) for reading in plausible)
         best = next(reading for reading in plausible if reading.hits.sum() >= 0.97 * most)  # the simplest
         raise InputError(
-            f"{name}: {int(now.sum())} of {len(now)} top boxes match an object as read, but {int(best.hits.sum())} "
-            f"would if {best.cause}; read it with {best.fix}"
+            f"{name}: {int(now.sum())} of {len(now)} top boxes match an object as read, but "
+            f"{int(best.hits.sum())} would if {best.cause}; read it with {best.fix}"
         )
     if now.sum() <= 0.2 * len(now):
         _check_image_ids(given, truth, mapping, float(now.sum()) / max(len(now), 1), name)
@@ -254,8 +254,11 @@ def _are_fractions(boxes: Tensor) -> bool:
 
 def _check_scale(sample: _Sample, name: str) -> None:
     """Fractions against pixels, where no image sizes are known to try it with."""
-    sides = [table.boxes for table in (sample.found, sample.truth)]
-    for owner, what, small, large in ((name, "its", *sides), ("truth", "the ground truth's", *sides[::-1])):
+    found, truth = sample.found.boxes, sample.truth.boxes
+    for owner, what, small, large in (
+        (name, "its", found, truth),
+        ("truth", "the ground truth's", truth, found),
+    ):
         if len(small) >= 3 and _are_fractions(small) and large.amax(1).median() > 10:
             raise InputError(
                 f"{name}: {what} coordinates look normalised, but the others are pixels; read them with "
@@ -277,6 +280,6 @@ def _check_image_ids(given: Detections, truth: GroundTruth, mapping: Mapped, sha
         if hits.sum() >= _TOO_FEW_TO_JUDGE and hits.sum() >= (0.12 + 3 * share) * len(hits):
             what = "file names" if kind == "names" else "the ground truth's ids"
             raise InputError(
-                f"{name}: its boxes match few objects as read, but {int(hits.sum())} of {len(hits)} would if its "
-                f"image ids were {what}; read it with {option('image_ids', kind, name)}"
+                f"{name}: its boxes match few objects as read, but {int(hits.sum())} of {len(hits)} would if "
+                f"its image ids were {what}; read it with {option('image_ids', kind, name)}"
             )

@@ -24,14 +24,15 @@ def check_was_run(aligned: Detections, found: Detections, truth: GroundTruth, na
     if any(map(_all_or_nothing, (boxes[objects > 0], busy))) or _stops(boxes[objects > 0] == 0):
         silent = ((boxes == 0) & (objects > 0)).nonzero()[:, 0]
         raise InputError(
-            f"{name}: has no boxes at all on {len(silent):,} of the {int((objects > 0).sum()):,} images with objects "
-            f"(such as {truth.images.ids[int(silent[0])]!r}), so it was probably not run on them; use only the others "
-            f"with --split, or list those that it was run on with .covering(ids) (--covers {name}=IDS)"
+            f"{name}: has no boxes at all on {len(silent):,} of the {int((objects > 0).sum()):,} images "
+            f"with objects (such as {truth.images.ids[int(silent[0])]!r}), so it was probably not run on "
+            "them; leave them out with .subset(ids) (--split), or list the images that it was run on with "
+            f".covering(ids) (--covers {name}=IDS)"
         )
 
 
 def _all_or_nothing(boxes: Tensor) -> bool:
-    """A detector that reports little has many images with one box. One that was not run has none or plenty."""
+    """A sparse detector has many images with one box. One that was not run has none or plenty."""
     silent, single, speaking = int((boxes == 0).sum()), int((boxes == 1).sum()), int((boxes > 0).sum())
     enough = min(silent, speaking) >= _IMAGES and silent >= _SHARE * len(boxes)
     return enough and single <= 0.08 * speaking and silent >= 8 * single

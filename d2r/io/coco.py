@@ -76,7 +76,7 @@ def read(path: Path, options: ReadOptions, truth: bool) -> Rows:
 
 
 def _pieces(data: bytes) -> Iterator[list[_Result]]:
-    """Cut the list between records. A cut anywhere else leaves a piece that is not JSON, so none goes unseen."""
+    """Cut the list between records. A cut anywhere else leaves a piece that is not JSON, and raises."""
     decode, view = msgspec.json.Decoder(list[_Result], strict=False).decode, memoryview(data)
     start = data.index(b"[") + 1
     while cut := _BETWEEN_RECORDS.search(data, start + _BYTES_A_PIECE):

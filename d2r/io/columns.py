@@ -1,6 +1,7 @@
-"""Tables with one box a row, whether CSV or Parquet: which column is what, and the columns that d2r writes."""
+"""What CSV and Parquet share: which column is what, and the columns that d2r writes."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -77,11 +78,28 @@ def image_codes(column: Any, where: Where) -> tuple[Array, list[ImageId]]:
     return image, ids
 
 
+def images_of(columns: dict[str, Any], where: Where, unescape: Unescape = str) -> tuple[Array, Images]:
+    """(N,) positions, and the images with their file names where there is a column for them."""
+    image, ids = image_codes(columns["image"], where)
+    if "file" not in columns or not is_text(columns["file"]):
+        return image, Images(ids)
+    codes, names = codes_of(columns["file"])
+    code = np.zeros(len(ids), np.int64)
+    code[image] = codes
+    for row in np.flatnonzero(code[image] != codes)[:1].tolist():
+        raise InputError(
+            f"{where(row)}: image {ids[image[row]]!r} is both {names[codes[row]]!r} and "
+            f"{names[code[image[row]]]!r}; take the file name as the id with {option('columns')}"
+        )
+    files = [name and unescape(name) for name in map(names.__getitem__, code.tolist())]
+    return image, Images(ids, files if any(files) else None)
+
+
 def table_rows(
     columns: dict[str, Any], where: Where, unescape: Unescape = str, decimal_comma: bool = False
 ) -> Rows:
     """Rows from a column for each field. A row without a box lists an image that has none."""
-    image, ids = image_codes(columns["image"], where)
+    image, images = images_of(columns, where, unescape)
     corners, box_format = box_fields(columns) or (("x", "y", "w", "h"), "xywh")
     if box_fields(columns) is None or "w" not in corners:  # then a width is not the box's
         for side, name in (("w", "image_width"), ("h", "image_height")):
@@ -92,7 +110,7 @@ def table_rows(
     wanted = (*corners, "score", "area", "image_height", "image_width")
     values = numbers({name: columns[name] for name in wanted if name in columns}, where, decimal_comma)
     boxes = np.stack([values[name] for name in corners], 1)
-    images = _images(ids, image, columns, values, boxes, unescape)
+    images = _with_sizes(images, image, values, boxes)
     blank = np.logical_and.reduce(
         [columns[name].is_null().to_numpy(zero_copy_only=False) for name in corners]
     )
@@ -134,30 +152,15 @@ def _unpacked(column: Any, where: Where) -> list[Any]:
     return [pc.list_element(column, at) for at in range(4)]
 
 
-def _images(
-    ids: list[ImageId],
-    image: Array,
-    columns: dict[str, Any],
-    values: dict[str, Array],
-    boxes: Array,
-    unescape: Unescape,
-) -> Images:
-    last = np.zeros(len(ids), np.int64)
-    last[image] = np.arange(len(image))
-    files, sizes = None, None
-    if "file" in columns and is_text(columns["file"]):
-        codes, names = codes_of(columns["file"])
-        if (codes[last][image] != codes).any():
-            row = int((codes[last][image] != codes).argmax())
-            both = f"{names[codes[row]]!r} and {names[codes[last[image[row]]]]!r}"
-            raise InputError(f"image id {ids[image[row]]!r} stands for both {both}; use {option('columns')}")
-        files = [name and unescape(name) for name in map(names.__getitem__, codes[last].tolist())]
-    if "image_height" in values and "image_width" in values:
-        each = np.stack([values["image_height"], values["image_width"]], 1)
-        of_box = len(boxes) and np.allclose(each[:, ::-1], boxes[:, 2:] - boxes[:, :2], atol=1.01)
-        if not of_box and np.array_equal(each[last][image], each, equal_nan=True):
-            sizes = image_sizes(each[last])
-    return Images(ids, files if files and any(files) else None, sizes)
+def _with_sizes(images: Images, image: Array, values: dict[str, Array], boxes: Array) -> Images:
+    """A width and height are the image's if all of its rows agree, and they are not the box's."""
+    if "image_height" not in values or "image_width" not in values:
+        return images
+    each, sizes = np.stack([values["image_height"], values["image_width"]], 1), np.zeros((len(images), 2))
+    sizes[image] = each
+    of_box = np.allclose(each[:, ::-1], boxes[:, 2:] - boxes[:, :2], atol=1.01)
+    agree = np.array_equal(sizes[image], each, equal_nan=True)
+    return replace(images, sizes=image_sizes(sizes)) if agree and not of_box else images
 
 
 def _classes(columns: dict[str, Any], size: int, where: Where, unescape: Unescape) -> tuple[Array, Classes]:
@@ -178,7 +181,7 @@ def _classes(columns: dict[str, Any], size: int, where: Where, unescape: Unescap
 
 
 def to_arrow(table: BoxTable, ids: pa.Array, escape: Unescape = str) -> pa.Table:
-    """The columns that d2r writes. Ground truth also has a row without a box for each image without objects."""
+    """The columns that d2r writes. Ground truth has a row without a box for each empty image."""
     image = table.image.numpy()
     columns: dict[str, Any] = {}
     if table.classes.numbered:

@@ -82,7 +82,8 @@ def _require_finite(rows: Rows, values: Any, what: str) -> None:
     finite = np.isfinite(values)
     if not finite.all():
         row = int(finite.reshape(len(values), -1).all(1).argmin())
-        raise InputError(f"{rows.where(row)}: the {what} is {values[row].tolist()}; it must be finite")
+        cause = f"the {what} is missing, NaN or infinite: {values[row].tolist()}"
+        raise InputError(f"{rows.where(row)}: {cause}")
 
 
 def _in_pixels(table: Table, rows: Rows, options: ReadOptions) -> Table:
@@ -112,11 +113,12 @@ def _in_pixels(table: Table, rows: Rows, options: ReadOptions) -> Table:
 
 def _with_classes(table: Table, path: Path, options: ReadOptions) -> Table:
     classes = table.classes
-    if options.class_offset and classes.numbered:
-        table = replace(table, labels=table.labels + options.class_offset)
+    offset = options.class_offset if classes.numbered else 0
+    if offset:
+        table = replace(table, labels=table.labels + offset)
         if isinstance(table, GroundTruth):  # its names define its classes, so they move along
             names, groups = (
-                {label + options.class_offset: name for label, name in named.items()}
+                {label + offset: name for label, name in named.items()}
                 for named in (classes.names, classes.groups)
             )
             classes = Classes(names, groups=groups)
@@ -130,13 +132,16 @@ def _with_classes(table: Table, path: Path, options: ReadOptions) -> Table:
                 f"{path}: class {max(unnamed)} is not among the {len(classes.names)} names; "
                 f"give the right ones with {option('names')}, or shift the ids with {option('class_offset')}"
             )
-    if options.class_map is None:
+    if options.class_map is None and not offset:
         return replace(table, classes=classes)
-    mapping, classes = apply_class_map(
-        table.labels.unique().tolist(), classes, read_class_map(options.class_map)
-    )
+    class_map = {} if options.class_map is None else read_class_map(options.class_map)
+    mapping, mapped = apply_class_map(table.labels.unique().tolist(), classes, class_map)
+    if isinstance(table, Detections):
+        given: dict[int | str, int | None] = {name: mapping[label] for label, name in classes.names.items()}
+        given |= {label - offset: new for label, new in mapping.items() if classes.numbered}
+        mapped = replace(mapped, given=given)
     labels, kept = relabel(table.labels, mapping)
-    return replace(table, labels=labels, classes=classes).take(kept)
+    return replace(table, labels=labels, classes=mapped).take(kept)
 
 
 def _with_unlabelled(truth: GroundTruth, path: Path, options: ReadOptions) -> GroundTruth:

@@ -111,7 +111,7 @@ def _records(path: Path, layout: _Layout) -> Iterator[tuple[int, int, str]]:
 
 
 def _cells(path: Path, layout: _Layout, found: dict[str, int]) -> tuple[dict[str, Any], Where]:
-    """A column of text for each field, with nulls for empty cells, without blank rows and repeated headers."""
+    """A column of text for each field, null where empty. Blank rows and repeated headers are left out."""
     names = [str(place) for place in range(len(layout.header))]
 
     def on_ragged(row: Any) -> str:

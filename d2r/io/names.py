@@ -60,13 +60,14 @@ def apply_class_map(
 ) -> tuple[dict[int, int | None], Classes]:
     """The new label for each old one, and the new names. Classes that the map does not mention stay."""
     by_name = {spelling(old): new for old, new in class_map.items() if isinstance(old, str)}
+    by_id = {old: new for old, new in class_map.items() if isinstance(old, int) and classes.numbered}
     targets: dict[int, int | str | None] = {}
-    for label in sorted({*labels, *classes.names}):
+    for label in sorted({*labels, *classes.names, *by_id}):
         name = classes.names.get(label)
         if name is not None and spelling(name) in by_name:
             targets[label] = by_name[spelling(name)]
         else:
-            targets[label] = class_map.get(label, label if name is None else name)
+            targets[label] = by_id.get(label, label if name is None else name)
     ids = {target for target in targets.values() if isinstance(target, int)}
     spare = max([0, *ids, *targets])
     named: dict[str, int] = {}

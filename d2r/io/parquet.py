@@ -8,11 +8,12 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from d2r.data.images import Images
 from d2r.data.tables import BoxTable
 from d2r.errors import InputError
 from d2r.io.atomic import replacing
 from d2r.io.cells import Where
-from d2r.io.columns import check_header, image_codes, same_columns, table_rows, to_arrow
+from d2r.io.columns import check_header, images_of, same_columns, table_rows, to_arrow
 from d2r.io.options import ReadOptions
 from d2r.io.rows import Array, Rows
 
@@ -38,10 +39,11 @@ class Table:
         for start, batch in self._batches(self._found):
             yield self._rows(batch, start)
 
-    def image_pieces(self) -> Iterator[tuple[Array, list[Any]]]:
-        """For each of ``pieces``, its rows' positions in its list of image ids. Reads that column alone."""
-        for start, batch in self._batches(["image"]):
-            yield image_codes(_plain(batch.column(0)), self._where(start))
+    def image_pieces(self) -> Iterator[tuple[Array, Images]]:
+        """For each of ``pieces``, its rows' positions in its images. Reads only ids and file names."""
+        fields = [field for field in ("image", "file") if field in self._found]
+        for start, batch in self._batches(fields):
+            yield images_of(dict(zip(fields, map(_plain, batch.columns), strict=True)), self._where(start))
 
     def _batches(self, fields: Iterable[str]) -> Iterator[tuple[int, Any]]:
         start = 0

@@ -29,7 +29,8 @@ def read_detections(
 
     Args:
         path: a file or folder, or several that share no image.
-        format: ``coco``, ``voc``, ``yolo``, ``text``, ``csv``, ``parquet`` or ``kaggle``; by default from the path.
+        format: ``coco``, ``voc``, ``yolo``, ``text``, ``csv``, ``parquet`` or ``kaggle``, if the
+            path does not tell.
         images: supplies sizes, file names and pixels; ``Images``, or a path for ``read_images``.
         options: see ``d2r.io.ReadOptions``.
     """
@@ -44,14 +45,14 @@ def read_detections(
 
 
 def read_proposals(path: AnyPath | Sequence[AnyPath], **options: Any) -> Detections:
-    """``read_detections`` for boxes that may lack scores, which are then 1, and classes, which are then -1."""
+    """``read_detections`` for boxes that may lack scores (then 1) and classes (then -1)."""
     return read_detections(path, **{"score": 1.0, **options})
 
 
 def read_truth(
     path: AnyPath, *, format: str | None = None, images: Images | AnyPath | None = None, **options: Any
 ) -> GroundTruth:
-    """Labelled objects, as float64 pixel ``xyxy`` in the order of the file. Takes what ``read_detections`` does."""
+    """Labelled objects, in the order of the file. The arguments are those of ``read_detections``."""
     with reading(path):
         path, resolved = resolve(Path(path), read_options(format, images, options), truth=True)
         return to_truth(module(resolved.format, True).read(path, resolved, True), path, resolved)

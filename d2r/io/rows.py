@@ -83,19 +83,13 @@ def class_labels(codes: Array, values: Sequence[str]) -> tuple[Array, Classes]:
 
 def ids_and_names(ids: Array, codes: Array, names: Sequence[str | None]) -> tuple[Array, Classes]:
     """Labels for rows that have both an id and a position in ``names``. If the two disagree, names win."""
-    distinct, inverse = np.unique(ids, return_inverse=True)
-    code = np.zeros(len(distinct), np.int64)
-    code[inverse] = codes
-    if (code[inverse] == codes).all():
-        named = zip(distinct.tolist(), map(names.__getitem__, code.tolist()), strict=True)
-        return ids, Classes({label: name for label, name in named if name})
-    known = {
-        int(ids[row]): names[codes[row]]
-        for row in np.unique(codes, return_index=True)[1]
-        if names[codes[row]]
-    }
-    if len(known) == sum(map(bool, names)) and not all(names):  # only some rows repeat their id's name
-        return ids, Classes({label: name for label, name in known.items() if name})
+    id_of = np.zeros(len(names), np.int64)
+    id_of[codes] = ids
+    others = np.unique(np.stack([ids, codes], 1)[id_of[codes] != ids], axis=0)  # ids that share a name
+    pairs = [*zip(id_of.tolist(), range(len(names)), strict=True), *others.tolist()]
+    named = sorted((label, name) for label, code in pairs if (name := names[code]))
+    if len(dict(named)) == len(named):
+        return ids, Classes(dict(named))
     return name_labels(codes, [name or "" for name in names])
 
 

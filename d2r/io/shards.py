@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -21,7 +22,7 @@ def concatenate(parts: Sequence[Detections]) -> Detections:
         return parts[0]
     images = union([part.images for part in parts])
     parts = _same_classes([part.on(images) for part in parts])
-    columns = {
+    columns: dict[str, Any] = {
         name: torch.cat([getattr(part, name) for part in parts])
         for name in ("boxes", "scores", "labels", "image")
     }
@@ -32,13 +33,20 @@ def _same_classes(parts: list[Detections]) -> list[Detections]:
     filled = [part for part in parts if len(part) or part.classes.names] or parts
     named = {item for part in filled for item in part.classes.names.items()}
     if all(part.classes.numbered for part in filled) and len(dict(named)) == len(named):
-        classes = Classes(dict(sorted(named)), groups=filled[0].classes.groups)
+        given = {old: new for part in parts for old, new in (part.classes.given or {}).items()}
+        classes = Classes(dict(sorted(named)), groups=filled[0].classes.groups, given=given or None)
         return [replace(part, classes=classes) for part in parts]
     if any(set(part.labels.unique().tolist()) - set(part.classes.names) for part in filled):
         raise InputError("some parts of one source name their classes and others only number them")
     classes = Classes.from_names(name for _, name in named)
     labels = {name: label for label, name in classes.names.items()}
     maps = [{old: labels[name] for old, name in part.classes.names.items()} for part in parts]
+    given = {
+        old: None if new is None else mapping.get(new)
+        for part, mapping in zip(parts, maps, strict=True)
+        for old, new in (part.classes.given or {}).items()
+    }
+    classes = replace(classes, given=given or None)
     return [
         replace(part, labels=relabel(part.labels, mapping)[0], classes=classes)
         for part, mapping in zip(parts, maps, strict=True)

@@ -19,6 +19,7 @@ from d2r.errors import InputError
 from d2r.io.convert import described, to_detections
 from d2r.io.folders import ids_of, list_files
 from d2r.io.formats import module, resolve
+from d2r.io.image_lists import images_to_fuse, require_some
 from d2r.io.options import AnyPath, ReadOptions
 from d2r.io.reading import read_options, reading, shard_paths
 from d2r.io.rows import Numbering
@@ -26,6 +27,7 @@ from d2r.io.shards import concatenate, repeated_image
 
 log = logging.getLogger("d2r")
 _BYTES_A_LINE = 40
+_WORTH_A_NOTE = 1 << 21  # rows waiting for their batch
 _BOXES_AN_IMAGE = 16  # what an image costs by itself, so that a batch of empty ones is bounded too
 
 
@@ -62,11 +64,14 @@ class _Table:
             self.counts = torch.bincount(whole.image, minlength=len(whole.images))
             self._images_of = [torch.arange(len(whole.images), device="cpu")]
             return
-        ids, counts, self._images_of = Numbering(), [], []
+        ids, files, counts, self._images_of = Numbering(), {}, [], []
         for image, listed in module("parquet", False).Table(path, options).image_pieces():
-            self._images_of.append(torch.from_numpy(ids.encode(listed)))
+            self._images_of.append(torch.from_numpy(ids.encode(listed.ids)))
             counts.append(torch.from_numpy(np.bincount(image)))
-        self.images = described(Images(list(ids)), path, options)
+            files.update(zip(listed.ids, listed.files or (), strict=False))
+        self.images = described(
+            Images(list(ids), list(map(files.get, ids)) if files else None), path, options
+        )
         self.counts = torch.zeros(len(ids), dtype=torch.int64, device="cpu")
         for images, count in zip(self._images_of, counts, strict=True):
             self.counts.index_add_(0, images, count)
@@ -80,7 +85,7 @@ class _Table:
         waiting: dict[int, list[Detections]] = defaultdict(list)
         done, warned = 0, False
         for batch in range(size):
-            if needed[batch] - done > 16 and not warned:
+            if not warned and sum(map(len, chain(*waiting.values()))) > _WORTH_A_NOTE:
                 log.warning("%s: is held in memory; sort all sources by image to stream them", self.path)
                 warned = True
             while done < needed[batch]:
@@ -164,13 +169,24 @@ def stream_detections(
         found = {name: concatenate([*chain(*map(next, each))]) for name, each in readers.items()}
         for name, part in found.items():
             batch = batch.described_by(part.images)
-            if len(part) and classes.setdefault(name, part.classes).numbered != part.classes.numbered:
-                raise InputError(f"{name}: some images have class ids and others names; read it whole")
+            if len(part):
+                found[name] = _like(classes.setdefault(name, part.classes), part, name)
         yield {name: part.on(batch) for name, part in found.items()}
 
 
+def _like(first: Classes, part: Detections, name: str) -> Detections:
+    """A batch whose classes are all called by numbers, such as ``30`` beside ``stop``, still has names."""
+    if part.classes.numbered == first.numbered:
+        return part
+    if first.numbered or part.classes.names or part.classes.given:
+        raise InputError(f"{name}: some images have class ids and others names; convert it to Parquet")
+    return replace(
+        part, classes=Classes({label: str(label) for label in part.labels.unique().tolist()}, False)
+    )
+
+
 def can_stream(paths: Sequence[AnyPath], **options: Any) -> bool:
-    """Whether these are Parquet files or per-image folders, and shards rather than runs over the same images."""
+    """Whether these are Parquet files or per-image folders that share no image."""
     shards, given = shard_paths(paths), ReadOptions(**options)
     for shard in shards:
         with reading(shard):
@@ -181,36 +197,6 @@ def can_stream(paths: Sequence[AnyPath], **options: Any) -> bool:
     opened = [_open(shard, given) for shard in shards]
     seen = [shard.images.take(shard.counts.nonzero()[:, 0]) for shard in opened]
     return len(union(seen)) == sum(map(len, seen))
-
-
-def images_to_fuse(found: Sequence[Images], listed: Images | None, split: Iterable[ImageId] | None) -> Images:
-    """The images of the sources and those listed, cut to a split.
-
-    They keep the sources' ids, unless the list has ids of its own, which its file names do not give.
-    """
-    own_ids = listed is not None and listed.folder is None and not _named_by_file(listed)
-    wanted = listed
-    if split is not None:
-        wanted = Images(list(dict.fromkeys(split))) if listed is None else listed.select(split)
-    if wanted is None:
-        return union(found)
-    merged = union([wanted, *found] if own_ids else [*found, wanted])
-    return merged if split is None else merged.take(merged.locate(wanted))
-
-
-def _named_by_file(images: Images) -> bool:
-    pairs = zip(images.ids, images.files or [None] * len(images), strict=True)
-    return all(isinstance(name, str) and (file or name).startswith(name) for name, file in pairs)
-
-
-def require_some(found: Sequence[Images], wanted: Images, name: str) -> None:
-    """Refuse a source that shares no image with a split: its ids are probably spelled another way."""
-    found = [images for images in found if len(images)]
-    if found and not any((wanted.locate(images) >= 0).any() for images in found):
-        raise InputError(
-            f"{name}: none of its images (such as {found[0].ids[0]!r}) is in the split (such as "
-            f"{wanted.ids[0]!r}); give a COCO file that has both ids and file names with images= (--images)"
-        )
 
 
 def _open(path: Path, options: ReadOptions) -> _Folder | _Table:

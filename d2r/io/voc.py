@@ -1,7 +1,9 @@
 """PASCAL VOC annotations: one XML file an image, in pixels that count from 1, inclusively."""
 
+import gc
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any
 from xml.etree.ElementTree import Element, ParseError, XMLParser
@@ -35,6 +37,19 @@ _FLAGS = {
 _NO_BOX = Element("bndbox")
 
 
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """A tree has no cycles, and searching it for some takes as long as parsing it."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@_without_collecting()
 def read(path: Path, options: ReadOptions, truth: bool) -> Rows:
     if not truth:
         raise InputError(f"{path}: VOC XML is ground truth; detections are one text file a class")
@@ -143,7 +158,7 @@ def write(tables: Iterable[BoxTable], path: Path, truth: bool, fields: object) -
                 objects[image].append(text)
             sizes = None if table.images.sizes is None else table.images.sizes.long().tolist()
             for row, stem in enumerate(file_stems(table.images)):
-                file = table.images.files and table.images.files[row]
+                file = table.images.files[row] if table.images.files else None
                 head = f"  <filename>{_text(PurePosixPath(file).name)}</filename>\n" if file else ""
                 height, width = sizes[row] if sizes else (0, 0)
                 head += f"  <size><width>{width}</width><height>{height}</height><depth>3</depth></size>\n"

@@ -58,7 +58,7 @@ def class_names(stems: Sequence[str], known: set[str]) -> list[str]:
     end = _shared([parts[:start:-1] for parts in words])
     names = []
     for parts in words:
-        # A known class may reach into what all names share (traffic_light, traffic_sign), or be a lone file's.
+        # A known class may reach into what all names share: traffic_light and traffic_sign.
         spans = [(low, high) for low in range(0, len(parts), 2) for high in range(low + 1, len(parts) + 1, 2)]
         spans = [
             span for span in spans if len(stems) == 1 or (span[0] <= start and span[1] >= len(parts) - end)

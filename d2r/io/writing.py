@@ -36,7 +36,7 @@ def write_truth(
     fields: Fields = None,
     min_score: float = 0.5,
 ) -> None:
-    """Write objects as labels, without scores. Of detections, those with at least ``min_score`` become labels."""
+    """Write labels, without scores. Of detections, those with at least ``min_score`` are written."""
     _write(
         [_as_labels(truth, min_score) if isinstance(truth, Detections) else truth], path, format, fields, True
     )
