@@ -21,7 +21,7 @@ class Saliency(Feature, part="saliency"):
         neighbours: the n of eq. 9.
     """
 
-    neighbours: int = 10
+    neighbours: int = 30
 
     def build(self, layout: Layout) -> Layout:
         if self.neighbours < 1:
@@ -37,11 +37,11 @@ class Saliency(Feature, part="saliency"):
     def compute(self, pool: Pool) -> Tensor:
         if pool.proposals is None:
             return pool.scores.new_zeros(len(pool), 0)
-        columns = []
+        columns, boxes = [], pool.boxes.to(pool.scores.dtype)
         for index, source in enumerate(self.sources):
             own = pool.proposals.take(pool.proposals.source == index)
             groups = (pool.group, own.group) if source.knows else (pool.image, own.image)
-            overlap, row = largest_overlaps(pool.boxes, groups[0], own.boxes, groups[1], self.neighbours)
+            overlap, row = largest_overlaps(boxes, groups[0], own.boxes, groups[1], self.neighbours)
             columns.append(overlap.mean(1))
             if source.knows:
                 scores = torch.cat([own.scores, own.scores.new_full((1,), source.score_deciles[0])])

@@ -69,22 +69,22 @@ def _updated(inverse: Tensor, move: Tensor, change: Tensor, taken: Tensor) -> Te
 class BatchedBfgs(torch.optim.Optimizer):
     """``minimise`` as an optimizer of one (K, F) parameter. One ``step`` solves the problems.
 
-    Args:
-        values: gives the (K,) values of the last call of the closure, whose loss is their sum.
+    The closure's loss must be ``((1 + probe) * values).sum()``, with a (K,) ``probe`` of zeros. The K values
+    then arrive as its gradient, which DDP averages, so every process takes the same line search.
     """
 
-    def __init__(self, weight: Tensor, curvature: Tensor, values: Callable[[], Tensor]) -> None:
-        super().__init__([weight], {})
-        self.curvature, self.values = curvature, values
+    def __init__(self, weight: Tensor, probe: Tensor, curvature: Tensor) -> None:
+        super().__init__([weight, probe], {})
+        self.curvature = curvature
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
-        (weight,) = self.param_groups[0]["params"]
+        weight, probe = self.param_groups[0]["params"]
 
         def evaluate(point: Tensor) -> tuple[Tensor, Tensor]:
             weight.copy_(point)
             with torch.enable_grad():
                 closure()
-            return self.values(), weight.grad.clone()
+            return probe.grad.clone(), weight.grad.clone()
 
         weight.copy_(minimise(evaluate, weight.clone(), self.curvature.to(weight.device)))

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor, nn
 
 from d2r.errors import InputError
 from d2r.features.columns import features_of
@@ -11,7 +11,7 @@ from d2r.pipeline.layout import Layout
 from d2r.pipeline.pool import Pool
 from d2r.pipeline.stage import Plan, Stage
 from d2r.rankers.bfgs import BatchedBfgs
-from d2r.rankers.losses import Loss, lambdarank, loss_named
+from d2r.rankers.losses import Loss, lambdarank, loss_named, squash
 from d2r.rankers.objective import Objective, curvature
 from d2r.rankers.pairs import label_ap
 from d2r.rankers.targets import Targets
@@ -22,7 +22,7 @@ _LAMBDARANK_ROUNDS = 3
 
 
 class LinearRanker(Stage, part="linear"):
-    """Scores a box by ``sigmoid(w·features + b)``, with its class's w and b.
+    """Scores a box by ``w·features + b``, with its class's w and b, squashed to between 0 and 1.
 
     Only the logistic loss makes that a probability. A class without a true box at fit time gets the mean of
     the other classes' models.
@@ -47,18 +47,18 @@ class LinearRanker(Stage, part="linear"):
             )
         self.function, self.protocol, self.columns = loss_named(self.loss), layout.protocol, layout.columns
         self.weight = nn.Parameter(torch.zeros(classes, width))
+        self.probe = nn.Parameter(torch.zeros(classes))  # stays 0; see BatchedBfgs
         self.learned: Tensor
         self.chosen_C: Tensor
         self.register_buffer("learned", torch.ones(classes, dtype=torch.bool))
         self.register_buffer("chosen_C", torch.tensor(self.C or C_CHOICES[0], dtype=torch.float64))
-        self._fit_images = self._objective_images = 0
+        self._trains_alone = False
         self._objective: Objective | None = None
         return layout
 
     def fit(self, pool: Pool, held_out: Pool) -> None:
         self._objective = objective = self._objective_on(pool)
-        self._scatter = objective.scatter()
-        self._fit_images = self._objective_images = pool.image_count
+        self._scatter, self._trains_alone = objective.scatter(), True
         true = objective.targets.lists[objective.targets.sign > 0]
         self.learned.copy_(true.bincount(minlength=pool.classes) > 0)
         held_out = held_out.candidates()
@@ -78,29 +78,23 @@ class LinearRanker(Stage, part="linear"):
         return Plan(rounds, None, self._optimizer, early_stopping=False)
 
     def forward(self, pool: Pool) -> Pool:
-        return pool.with_(scores=self._margins(pool, self.weight).sigmoid(), features=None)
+        return pool.with_(scores=squash(self._margins(pool, self.weight), self.function), features=None)
 
     def step(self, pool: Pool) -> tuple[Pool, Tensor]:
-        if not self._fit_images:  # an earlier stage learns too, and its optimizer trains both
-            values = self._objective_on(pool)(self.weight, float(self.chosen_C))
-            return self(pool), values.sum() / max(len(pool), 1)
-        if self._objective is None or self._objective_images != pool.image_count:
-            self._objective, self._objective_images = self._objective_on(pool), pool.image_count
-            if self.weight.any():
-                self._objective.rank_by(self.weight)
-        # Ranks average their gradients, so each counts its shard's loss for all the images.
-        values = self._objective(self.weight, float(self.chosen_C) * self._fit_images / pool.image_count)
-        self._values = values.detach().clone()
-        if pool.image_count < self._fit_images:
-            distributed.all_reduce(self._values)
-            self._values /= distributed.get_world_size()
-        return pool.take(pool.image[:0]), values.sum()  # no later stage learns, so none needs rows
+        C = float(self.chosen_C)
+        if not self._trains_alone:  # an earlier stage learns too, and its optimizer trains both
+            return self(pool), self._objective_on(pool)(self.weight, C).sum() / max(len(pool), 1)
+        if self._objective is None:
+            self._objective = self._objective_on(pool)
+            self._objective.rank_by(self.weight)
+        loss = ((1 + self.probe) * self._objective(self.weight, C)).sum()
+        return pool.take(pool.image[:0]), loss  # no later stage learns, so none needs rows
 
     def _optimizer(self, parameters: dict[str, nn.Parameter]) -> torch.optim.Optimizer:
-        if len(parameters) > 1:
+        if len(parameters) > 2:
             raise InputError("no stage after a linear ranker can learn by gradient")
         guess = curvature(self.__dict__.pop("_scatter"), float(self.chosen_C))
-        optimizer = BatchedBfgs(self.weight, guess, lambda: self._values)
+        optimizer = BatchedBfgs(self.weight, self.probe, guess)
         optimizer.register_step_post_hook(lambda *_: setattr(self, "_objective", None))
         return optimizer
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.nn.functional import softplus
+from torch.nn.functional import softplus, softsign
 
 from d2r.errors import InputError
 from d2r.rankers.pairs import Preferences
@@ -84,3 +84,11 @@ def loss_named(loss: str | Loss) -> Loss:
     if loss not in LOSSES:
         raise InputError(f"unknown loss {loss!r}; the losses are {list(LOSSES)}")
     return LOSSES[loss]
+
+
+def squash(margins: Tensor, loss: Loss) -> Tensor:
+    """Scores from 0 to 1 in the order of the margins: probabilities for the logistic loss.
+
+    Other losses give margins so large that a sigmoid would round the best ones to a tie.
+    """
+    return margins.sigmoid() if loss is logistic else (1 + softsign(margins)) / 2

@@ -10,7 +10,7 @@ from d2r.features.columns import features_of
 from d2r.pipeline.layout import Layout
 from d2r.pipeline.pool import Pool
 from d2r.pipeline.stage import Plan, Stage
-from d2r.rankers.losses import Loss, loss_named
+from d2r.rankers.losses import Loss, loss_named, squash
 from d2r.rankers.targets import Targets
 
 
@@ -39,14 +39,14 @@ class MlpRanker(Stage, part="mlp"):
         return Plan(self.epochs, size, lambda named: torch.optim.AdamW(named.values(), 0.02), anneal=True)
 
     def forward(self, pool: Pool) -> Pool:
-        return pool.with_(scores=self._margins(pool).sigmoid(), features=None)
+        return pool.with_(scores=squash(self._margins(pool), self.function), features=None)
 
     def step(self, pool: Pool) -> tuple[Pool, Tensor]:
         pool = pool.candidates()
         margins = self._margins(pool)
         targets = replace(Targets.of(pool, self.protocol), seed=int(torch.randint(1 << 31, (), device="cpu")))
         loss = self.function(margins, targets).sum() / max(len(pool), 1)
-        return pool.with_(scores=margins.sigmoid(), features=None), loss
+        return pool.with_(scores=squash(margins, self.function), features=None), loss
 
     def _margins(self, pool: Pool) -> Tensor:
         hidden = self.hidden(features_of(pool)) + self.class_bias.index_select(0, pool.labels)
