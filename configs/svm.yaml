@@ -1,0 +1,5 @@
+# The SVM that LambdaMART is compared with (docs/lambdamart.md). Add a backbone to give it pixels.
+model:
+  method: svm
+  options:
+    suppress: 0.4
