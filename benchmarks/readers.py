@@ -41,7 +41,7 @@ def options(format: str) -> dict[str, Any]:
 
 
 def random_batches(boxes: int, one_file: bool = False) -> Iterator[Detections]:
-    """100 boxes an image, of 20 classes, with the digits that detectors write. A folder gets a single file."""
+    """100 boxes an image, of 20 classes, with the digits that detectors write. A folder gets one file."""
     random, size = torch.Generator().manual_seed(0), boxes if one_file else 100_000
     for start in range(0, boxes, size):
         values = torch.rand(size, 5, generator=random, dtype=torch.float64)

@@ -62,7 +62,7 @@ def spelling(name: str) -> str:
 
 
 def _caseless(name: str) -> str:
-    return unicodedata.normalize("NFC", name).strip().casefold()
+    return unicodedata.normalize("NFKC", name).strip().casefold()
 
 
 def match_classes(labels: Iterable[int], source: Classes, truth: Classes) -> dict[int, int | None]:

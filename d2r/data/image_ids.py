@@ -6,6 +6,7 @@ A number is never taken for the file name of an image that has an id of its own.
 """
 
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
@@ -28,7 +29,8 @@ def without_suffix(name: str) -> str:
 
 
 def _unpadded(name: ImageId) -> str:
-    return _ZEROS.sub(r"\1", without_suffix(str(name)))
+    composed = unicodedata.normalize("NFC", str(name))  # macOS stores accents as separate characters
+    return _ZEROS.sub(r"\1", without_suffix(composed))
 
 
 def _last_part(name: ImageId) -> str:

@@ -28,11 +28,14 @@ def numbers(columns: Mapping[str, Any], where: Where, decimal_comma: bool = Fals
     A comma is a decimal point if no cell has a real one and it cannot be separating thousands, or if
     ``decimal_comma`` says so.
     """
+    if decimal_comma:
+        _refuse_thousands_points(columns, where)
     try:
         return {name: _floats(column) for name, column in columns.items()}
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
         pass
     texts = {name: pc.utf8_trim_whitespace(column) for name, column in columns.items() if is_text(column)}
+    texts = {name: pc.replace_substring(text, "\N{MINUS SIGN}", "-") for name, text in texts.items()}
 
     def have(pattern: str) -> bool:
         return any(first_true(pc.match_substring_regex(text, pattern)) >= 0 for text in texts.values())
@@ -49,6 +52,25 @@ def numbers(columns: Mapping[str, Any], where: Where, decimal_comma: bool = Fals
             hint = "; use one decimal mark throughout, and none for thousands" if "," in str(value) else ""
             raise InputError(f"{where(row)}: {name} is {value!r}, not a number{hint}") from None
     return result
+
+
+def _refuse_thousands_points(columns: Mapping[str, Any], where: Where) -> None:
+    """Where commas are usual, 1.200 is twelve hundred, unless other cells show that points are decimal."""
+    suspects = {
+        name: pc.match_substring_regex(text, r"^\s*-?[1-9]\d{0,2}\.\d{3}\s*$")
+        for name, text in columns.items()
+    }
+    if any(
+        first_true(pc.and_not(pc.match_substring(columns[name], "."), mask)) >= 0
+        for name, mask in suspects.items()
+    ):
+        return
+    for name, mask in suspects.items():
+        if (row := first_true(mask)) >= 0:
+            raise InputError(
+                f"{where(row)}: {name} is {columns[name][row].as_py()!r}, which is ambiguous here; "
+                "use one decimal mark throughout, the comma, and none for thousands"
+            )
 
 
 def _floats(column: Any) -> Array:

@@ -57,7 +57,9 @@ def read(path: Path, options: ReadOptions, truth: bool) -> Rows:
     if options.format == "kaggle":
         raise InputError(f"{path}: has no PredictionString column")
     rows = table_rows(columns, where, unescape, decimal_comma=layout.delimiter == ";")
-    ids = typed_ids([str(name) for name in rows.images.ids])
+    texts = [str(name) for name in rows.images.ids]
+    as_floats = all(re.fullmatch(r"\d+[.,]0", text) for text in texts)  # as pandas writes a column with a gap
+    ids = typed_ids([text[:-2] for text in texts] if as_floats else texts)
     rows.images = replace(
         rows.images, ids=[unescape(name) if isinstance(name, str) else name for name in ids]
     )

@@ -64,7 +64,8 @@ class _Table:
             self.counts = torch.bincount(whole.image, minlength=len(whole.images))
             self._images_of = [torch.arange(len(whole.images), device="cpu")]
             return
-        ids, files, counts, self._images_of = Numbering(), {}, [], []
+        files: dict[ImageId, str | None] = {}
+        ids, counts, self._images_of = Numbering(), [], []
         for image, listed in module("parquet", False).Table(path, options).image_pieces():
             self._images_of.append(torch.from_numpy(ids.encode(listed.ids)))
             counts.append(torch.from_numpy(np.bincount(image)))

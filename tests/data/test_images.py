@@ -29,6 +29,10 @@ def test_numbers_are_ids_and_text_is_a_file_name(ids, rows):
     assert COCO.locate(Images(ids)).tolist() == rows
 
 
+def test_accents_line_up_however_they_are_stored():
+    assert Images([1], ["caf\u00e9.jpg"]).locate(Images(["cafe\u0301"])).tolist() == [0]
+
+
 def test_lists_with_file_names_line_up_by_them():
     assert COCO.locate(Images([1, 2], ["000001.jpg", "other.jpg"])).tolist() == [1, -1]
 

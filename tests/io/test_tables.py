@@ -25,6 +25,7 @@ CLEAN = "image_id,label,score,x1,y1,x2,y2\n007,Äpfel,0.5,20,20,60,60\n"
         CLEAN.replace(",", "\t").replace("0.5", "0,5"),
         CLEAN.replace("0.5", '"0,5"'),
         CLEAN.replace(",", ", "),
+        CLEAN.replace(",", ";").replace("60", "60.000"),
         CLEAN + CLEAN.splitlines()[0],
         ",Image ID,Class Name,CONFIDENCE,XMin (px),YMin (px),XMax (px),YMax (px)\n0,007,Äpfel,.5,20,20,60,60",
         "filename,width,height,class,conf,xmin,xmax,ymin,ymax\n007,200,100,Äpfel,0.5,20,60,20,60",
@@ -48,6 +49,7 @@ def test_csv_as_people_save_it(text, put, rows):
         (f"{CLEAN}7,cat,0,5,1,1,2,2", "line 3: has 8 cells"),
         (f'{CLEAN}7,cat,0.5,1,1,"1,200",2', "line 3: x2 is '1,200'"),
         ("image;class;score;x1;y1;x2;y2\n7;cat;0,5;1;1;1.200;2", "one decimal mark"),
+        ("image;class;score;x1;y1;x2;y2\n7;cat;1;1;1;1.200;2", "line 2: x2 is '1.200', which is ambiguous"),
         (CLEAN.replace("score", "p"), "has no scores"),
         (CLEAN.replace("x2", "end"), "found no box"),
         (CLEAN.replace("label", "score"), "two columns named 'score'"),
@@ -59,6 +61,11 @@ def test_csv_as_people_save_it(text, put, rows):
 def test_bad_or_ambiguous_csv_is_named(text, message, put):
     with pytest.raises(InputError, match=rf"a\.csv: .*{message}"):
         d2r.read_detections(put("a.csv", text))
+
+
+def test_whole_numbers_as_floats_and_typographic_minus_signs(put, rows):
+    path = put("a.csv", "image,class,score,x1,y1,x2,y2\n7.0,1.0,\u22121.5,20,20,60,60")
+    assert rows(d2r.read_detections(path)) == [(7, 1, -1.5, A)]
 
 
 def test_unusual_or_missing_headers_take_an_option(put, rows):

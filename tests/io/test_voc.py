@@ -10,7 +10,8 @@ BOX = "<bndbox><xmin>12.5</xmin><ymin>21</ymin><xmax>60</xmax><ymax>60</ymax></b
 
 def xml(about="", box=BOX, width=200):
     size = f"<size><width>{width}</width><height>100</height></size>"
-    return f"<annotation><filename>old.png</filename>{size}<object><name> cat </name>{about}{box}</object></annotation>"
+    item = f"<object><name> cat </name>{about}{box}</object>"
+    return f"<annotation><filename>old.png</filename>{size}{item}</annotation>"
 
 
 @pytest.mark.parametrize("about", ["", "<difficult/>", "<difficult>0</difficult>"])
