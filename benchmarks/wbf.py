@@ -63,7 +63,7 @@ def main() -> None:
             arrays, start = as_arrays(results), time.perf_counter()
             expected = [ensemble_boxes.weighted_boxes_fusion(*image) for image in arrays]
             theirs, times = time.perf_counter() - start, []
-            for _ in range(5):
+            for _ in range(3):
                 start = time.perf_counter()
                 fused = d2r.weighted_boxes_fusion(results, normalised=True)
                 times.append(time.perf_counter() - start)

@@ -32,7 +32,7 @@ class CnnFeatures(Feature, part="cnn"):
     Attributes:
         backbone: a torchvision classifier's name, or a Hugging Face repository or a file with its weights.
         mode: ``roi``, one pass an image, or ``crop``, the paper's one pass a box.
-        size: the side that an image (by its area) or a crop is scaled to; by default 352 or 224.
+        size: the side that an image (by its area) or a crop is scaled to; by default 320 or 224.
         evidence: add the columns of ``evidence.COLUMNS``.
         components: add this many principal components of the raw description.
     """
@@ -51,7 +51,7 @@ class CnnFeatures(Feature, part="cnn"):
         if self.components < 0 or not self.columns(layout) or (self.size is not None and self.size < 64):
             raise InputError("CNN features need evidence or some components, and a size of at least 64")
         self.backbone = str(self.backbone)
-        size = self.size or (352 if self.mode == "roi" else 224)
+        size = self.size or (320 if self.mode == "roi" else 224)
         self.network = Backbone(architecture_of(self.backbone), self.mode, size)
         self.axes: Tensor
         self.centre: Tensor

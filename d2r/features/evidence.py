@@ -15,8 +15,8 @@ from d2r.ops.groups import group_max
 from d2r.ops.matching import best_overlap
 from d2r.pipeline.pool import Pool
 
-COLUMNS = ("class", "other class", "background", "class in image", "class frequency", "overlap")
-COLUMNS += ("shift x1", "shift y1", "shift x2", "shift y2")
+_PLACES = ("overlap", "shift x1", "shift y1", "shift x2", "shift y2")
+COLUMNS = ("class", "other class", "background", "class in image", "class frequency", *_PLACES)
 
 _NEAR, _ON = 0.3, 0.6  # between these overlaps a box turns from background into its object
 _MOST_NEAR, _FEWEST_FAR = 40_000, 5_000
@@ -92,8 +92,15 @@ def learn(inputs: Tensor, taught: Examples, detected: int) -> Tensor:
 def columns(inputs: Tensor, labels: Tensor, weight: Tensor, frequency: Tensor) -> Tensor:
     """One image's (N, D) inputs and (N,) classes -> (N, len(COLUMNS)). ``frequency`` is (C,)."""
     outputs = torch.addmm(_BIAS * weight[-1], inputs, weight[:-1])
-    log_chance = outputs[:, :-5].log_softmax(1).clamp_min(_LEAST_LOG)
+    log_chance = outputs[:, : -len(_PLACES)].log_softmax(1).clamp_min(_LEAST_LOG)
     classes, labels = log_chance[:, :-1], labels[:, None]
     own, other = classes.gather(1, labels), classes.scatter(1, labels, _LEAST_LOG).amax(1, keepdim=True)
-    parts = [own, other, log_chance[:, -1:], classes.amax(0)[labels], frequency[labels], outputs[:, -5:]]
+    parts = [
+        own,
+        other,
+        log_chance[:, -1:],
+        classes.amax(0)[labels],
+        frequency[labels],
+        outputs[:, -len(_PLACES) :],
+    ]
     return torch.cat(parts, 1)
