@@ -1,5 +1,6 @@
 """Mean average precision of detections, and its upper bound."""
 
+import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -99,7 +100,15 @@ def matched(found: Detections, truth: GroundTruth, protocol: Protocol, name: str
     broken = ~(found.scores.isfinite() & found.boxes.isfinite().all(1))
     if broken.any():
         raise InputError(f"{name}: box {int(broken.nonzero()[0])} has a score or corner that is not finite")
-    return Matched(align(found, truth, name), truth, protocol)
+    result = Matched(align(found, truth, name), truth, protocol)
+    if protocol.cap is not None:
+        groups = (result.truth.image * len(result.labels) + result.truth.labels)[~result.truth.crowd]
+        if len(groups) and (most := int(groups.unique(return_counts=True)[1].max())) > protocol.cap:
+            note = (
+                "an image has %d objects of one class, but only %d boxes count; raise the cap (--cap, cap=)"
+            )
+            logging.getLogger("d2r").warning(note, most, protocol.cap)
+    return result
 
 
 def summarise(result: Matched) -> Evaluation:

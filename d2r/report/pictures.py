@@ -10,6 +10,7 @@ from PIL import Image
 
 from d2r.data.images import ImageId, Images
 from d2r.data.tables import BoxTable, Detections, GroundTruth
+from d2r.evaluation.calibration import are_probabilities
 from d2r.features.pixels import load
 from d2r.report.chart import BLUE, GREEN, ORANGE, PURPLE, RED, SKY, Chart, plain
 
@@ -44,7 +45,7 @@ def before_and_after(
 
     Args:
         picture: the pixels. Without it they come from the images' folder, or the boxes are drawn on white.
-        min_score: boxes under it are not drawn.
+        min_score: boxes under it are not drawn. A detector with margins shows as many as the fuser does.
     """
     images = (fused if truth is None else truth).images.select([image_id]).described_by(fused.images)
     if picture is None and (path := picture_path(images, 0)):
@@ -54,7 +55,11 @@ def before_and_after(
     drawn = [(before, name, table, _DETECTOR_COLOURS[k % 4]) for k, (name, table) in enumerate(found.items())]
     for axes, _, table, colour in [*drawn, (after, "fused", fused, BLUE)]:
         here = table.on(images)
-        here = here.take(here.scores >= min_score)
+        if axes is after or are_probabilities(table.scores):
+            here = here.take(here.scores >= min_score)
+        else:
+            shown = int((fused.on(images).scores >= min_score).sum())
+            here = here.take(here.scores.argsort(descending=True, stable=True)[:shown])
         _outline(axes, here, edgecolor=colour)
         if axes is after:
             _caption(axes, here)

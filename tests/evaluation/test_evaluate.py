@@ -148,3 +148,12 @@ def test_bad_protocol_is_refused(options):
 def test_nan_score_is_refused():
     with pytest.raises(InputError, match="box 1"):
         evaluate(*scene([(0, 1, A, 0.5), (0, 1, A, math.nan)], [(0, 1, A)]))
+
+
+def test_a_cap_under_the_number_of_objects_is_pointed_out(caplog):
+    objects = [(0, 1, A), (0, 1, FAR), (0, 1, [0, 0, 9, 9], True)]
+    found, truth = scene([(*row, 0.9) for row in objects[:2]], objects)
+    assert evaluate(found, truth, "voc12", cap=2).mAP == 1
+    assert not caplog.text
+    assert evaluate(found, truth, "voc12", cap=1).mAP == 0.5
+    assert "2 objects of one class" in caplog.text
