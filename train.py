@@ -1,4 +1,4 @@
-"""LightningCLI over d2r's module and data: ``python train.py fit --config configs/net.yaml --data.simulate 400``."""
+"""LightningCLI for d2r: ``python train.py fit --config configs/net.yaml --data.simulate 400``."""
 
 import sys
 from typing import Any
@@ -20,7 +20,7 @@ class Output(Callback):
         if trainer.is_global_zero:
             module.fuser.save(self.path)
 
-    def on_predict_batch_end(self, trainer: Trainer, module: LightningModule, fused: Any, *_: Any) -> None:  # type: ignore[override]
+    def on_predict_batch_end(self, trainer: Trainer, module: LightningModule, fused: Any, *_: Any) -> None:
         if trainer.is_global_zero:
             d2r.write_detections(fused, self.path)
 

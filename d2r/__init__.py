@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from d2r.io import read_images as read_images
     from d2r.io import read_proposals as read_proposals
     from d2r.io import read_truth as read_truth
+    from d2r.io import stream_detections as stream_detections
+    from d2r.io import write_batches as write_batches
     from d2r.io import write_detections as write_detections
     from d2r.io import write_truth as write_truth
     from d2r.pipeline.layout import Layout as Layout
@@ -68,7 +70,9 @@ _HOMES = {
     "read_proposals": "io",
     "read_truth": "io",
     "simulate": "data.simulate",
+    "stream_detections": "io",
     "weighted_boxes_fusion": "fusion.drop_in",
+    "write_batches": "io",
     "write_detections": "io",
     "write_truth": "io",
 }

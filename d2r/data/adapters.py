@@ -1,6 +1,7 @@
 """From what detectors return, one result an image, to flat columns. No detector's package is imported."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor
 from d2r.errors import InputError
 
 _MAIN = ("boxes", "scores", "labels")
+_RUN = 512  # torch.cat reads its inputs several times over, and this many stay in the cache
 
 
 class Columns(NamedTuple):
@@ -55,6 +57,13 @@ def _join(results: list[Any], device: torch.device) -> Columns | None:
     if not results:
         empty = torch.zeros(0, 4, device=device)
         return Columns(empty, empty[:, 0], empty[:, 0].long(), [])
+    if len(results) > _RUN:
+        runs = [_join(results[low : low + _RUN], device) for low in range(0, len(results), _RUN)]
+        if not all(runs):
+            return None
+        *tensors, counts, plain = zip(*filter(None, runs), strict=True)
+        boxes, scores, labels = map(torch.cat, tensors)
+        return Columns(boxes, scores, labels, list(chain.from_iterable(counts)), all(plain))
     if set(map(type, results)) != {dict}:
         return None
     try:
@@ -62,13 +71,13 @@ def _join(results: list[Any], device: torch.device) -> Columns | None:
         boxes, scores, labels = torch.cat(parts[0]), torch.cat(parts[1]), torch.cat(parts[2])
     except (KeyError, TypeError, ValueError, RuntimeError):
         return None
-    values, counts, labelled = (list(map(Tensor.numel, column)) for column in parts)
+    values, scored, labelled = (list(map(Tensor.numel, column)) for column in parts)
     if boxes.shape[1:] != (4,) or scores.ndim != 1 or labels.ndim != 1 or labels.is_floating_point():
         return None
-    if counts != labelled or values != [4 * count for count in counts]:
+    if scored != labelled or values != [4 * count for count in scored]:
         return None
-    plain = sum(map(len, results)) == 3 * len(results)
-    return Columns(boxes.to(device), scores.to(device), labels.to(device), counts, plain)
+    only_three = sum(map(len, results)) == 3 * len(results)
+    return Columns(boxes.to(device), scores.to(device), labels.to(device), scored, only_three)
 
 
 def as_fields(result: Any) -> dict[str, Any]:
@@ -102,7 +111,7 @@ def as_fields(result: Any) -> dict[str, Any]:
 
 def checked(fields: dict[str, Any], device: torch.device, needs: Sequence[str] = _MAIN) -> dict[str, Any]:
     """``fields`` with the ``needs``, of which ``boxes`` is the first, as well-formed tensors."""
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name in needs:
         if name not in fields and (name == "boxes" or len(tensors["boxes"])):
             raise InputError(f"has no {name!r}; its fields are {list(fields)}")
@@ -141,4 +150,4 @@ def _tensor(values: Any) -> Tensor:
     if isinstance(values, Tensor):
         return values.as_subclass(Tensor)
     # torch cannot share an array that is read-only or reversed.
-    return torch.from_numpy(np.require(values, requirements="CW"))
+    return torch.from_numpy(np.require(values, requirements=["C", "W"]))

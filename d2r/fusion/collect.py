@@ -33,13 +33,14 @@ def collect(
             perhaps ``iscrowd`` and ``image_id``, as for torchvision.
         classes: the names of the targets' labels; a list counts from 0. Without them classes line up by id.
         detector_classes: the names of a detector's labels, where it numbers them in another way. By
-            default its ``classes`` attribute, if it has one.
+            default its ``classes`` attribute, if that is a mapping.
         keep_pixels: hold the images in memory, for a fit with CNN features.
     """
     if unknown := set(detector_classes or ()) - set(detectors):
         raise InputError(f"detector_classes names {min(unknown)!r}, which is not among {list(detectors)}")
     results: dict[str, list[Any]] = {name: [] for name in detectors}
-    targets, ids, sizes, pixels = [], [], [], []
+    targets: list[dict[str, Any]] = []
+    ids, sizes, pixels = [], [], []
     with _evaluating(detectors.values()):
         for batch in loader:
             images, given = _images_and_targets(batch)
@@ -55,8 +56,9 @@ def collect(
     table = torch.tensor(sizes, device="cpu")
     listed = InMemoryImages(known, sizes=table, pixels=pixels) if keep_pixels else Images(known, sizes=table)
     names = {name: getattr(detector, "classes", None) for name, detector in detectors.items()}
+    names = {name: own for name, own in names.items() if isinstance(own, Mapping)}
     names |= detector_classes or {}
-    found = {name: Detections.from_list(results[name], listed, names[name]) for name in detectors}
+    found = {name: Detections.from_list(results[name], listed, names.get(name)) for name in detectors}
     # Each detector was run on every image, however few boxes it gave.
     return {name: own.covering(known) for name, own in found.items()}, GroundTruth.from_list(
         targets, listed, classes
@@ -64,7 +66,7 @@ def collect(
 
 
 def _images_and_targets(batch: Any) -> tuple[list[Tensor], Sequence[Mapping[str, Any]]]:
-    images, targets = batch if isinstance(batch, list | tuple) and len(batch) == 2 else (None, None)
+    images, targets = batch if isinstance(batch, list | tuple) and len(batch) == 2 else ((), None)
     if not isinstance(targets, list | tuple) or not all(isinstance(target, Mapping) for target in targets):
         raise InputError(
             "a batch must be (images, targets) with a dict for each image: give the DataLoader"

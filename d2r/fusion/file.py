@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from d2r.errors import InputError

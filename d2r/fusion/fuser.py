@@ -252,7 +252,7 @@ class Fuser(nn.Module):
             "scores": scores.index_select(0, rows),
             "labels": self.labels.index_select(0, pool.labels.index_select(0, rows)),
             "source": joined.source.index_select(0, origin),
-            "index": joined.index.index_select(0, origin),
+            "index": joined.row.index_select(0, origin),
             "image": image + slab.start if slab.start else image,
         }
 

@@ -1,7 +1,7 @@
 """The arguments of one call: tables, or lists with one result an image."""
 
 from collections.abc import Collection, Mapping, Sequence
-from itertools import chain, pairwise
+from itertools import accumulate, chain, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -117,16 +117,15 @@ class _Lists(Given):
             results, device, lambda at: f"{sources[at % width].name}: image {slab[at // width]}"
         )
         self.plain &= plain or intake.proposals
-        # The counts are on the host, where a NumPy call costs a fraction of a torch one.
-        count = np.array(counts, dtype=np.int64)
-        image, source = np.divmod(np.arange(len(counts)), width)
-        index = np.arange(scores.shape[0]) - (count.cumsum() - count).repeat(count)
-        present = np.array([result is not None for result in results], dtype=bool).reshape(-1, width)
-        on_device = [
-            torch.from_numpy(column).to(device)
-            for column in (image.repeat(count), source.repeat(count), index, present)
-        ]
-        return Joined(boxes, scores, intake.class_indices(labels, on_device[1]), *on_device, slab)  # type: ignore[call-arg]
+        image, source, index = _places(counts, width, device)
+        if any(result is None for result in results):
+            run = [result is not None for result in results]
+            present = torch.tensor(run, device=device).view(-1, width)
+        else:
+            present = torch.ones(len(slab), width, dtype=torch.bool, device=device)
+        return Joined(
+            boxes, scores, intake.class_indices(labels, source), image, source, index, present, slab
+        )
 
 
 class _Tables(Given):
@@ -176,7 +175,7 @@ class _Tables(Given):
         columns = [torch.cat(column) for column in zip(*parts, strict=True)]
         order = columns[3].argsort(stable=True)
         columns = [column.index_select(0, order) for column in columns]
-        return Joined(*columns, present, self.listed.ids[slab.start : slab.stop])  # type: ignore[call-arg]
+        return Joined._make([*columns, present, self.listed.ids[slab.start : slab.stop]])
 
 
 def _length(run: Mapping[str, Any], images: Any) -> int:
@@ -190,6 +189,16 @@ def _length(run: Mapping[str, Any], images: Any) -> int:
     if not lengths and images is None:
         raise InputError("every source is None, so the number of images is unknown; give image_sizes")
     return lengths.pop() if lengths else len(images)
+
+
+def _places(counts: list[int], width: int, device: torch.device) -> tuple[Tensor, ...]:
+    """(N,) the image, source and row of each box, for results that go by image and then by source."""
+    # The counts are on the host, where a NumPy call costs a fraction of a torch one.
+    starts = list(accumulate(counts, initial=0))
+    results = [(at // width, at % width, -start) for at, start in enumerate(starts[:-1])]
+    table = np.array(results, dtype=np.int64).reshape(-1, 3).T.repeat(counts, axis=1)
+    table[2] += np.arange(starts[-1])
+    return torch.from_numpy(table).to(device).unbind()
 
 
 def _as_proposals(result: Any) -> Any:

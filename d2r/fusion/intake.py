@@ -28,7 +28,7 @@ class Joined(NamedTuple):
 
     Attributes:
         labels: class indices, or a negative code.
-        index: the row as it was given: in its image's result, or in its ``Detections``.
+        row: the row as it was given: in its image's result, or in its ``Detections``.
         present: (I, S) bool.
         ids: what messages call each image.
     """
@@ -38,7 +38,7 @@ class Joined(NamedTuple):
     labels: Tensor
     image: Tensor
     source: Tensor
-    index: Tensor
+    row: Tensor
     present: Tensor
     ids: Sequence[ImageId]
 
@@ -57,27 +57,27 @@ class Intake(nn.Module):
         self.sources, self.classes, self.proposals = sources, layout.classes, proposals
         self.class_names = class_names
         self.has_context = not proposals and not all(source.candidate for source in sources)
-        table = sorted(
-            (label * len(sources) + position, _LEFT_OUT if index < 0 else index)
+        table = {
+            label * len(sources) + position: _LEFT_OUT if index < 0 else index
             for position, source in enumerate(sources)
             for label, index in source.labels.items()
-        )
-        keys, indices = zip(*table, (torch.iinfo(torch.int64).max, _UNKNOWN), strict=True)
-        self.register_buffer("keys", torch.tensor(keys), persistent=False)
+        }
+        # A step function of the key, in which the gaps between known keys are steps too.
+        keys = sorted({*table, *(key + 1 for key in table)})
+        indices = [_UNKNOWN, *(table.get(key, _UNKNOWN) for key in keys)]
+        self.register_buffer("keys", torch.tensor(keys, dtype=torch.int64), persistent=False)
         self.register_buffer("indices", torch.tensor(indices), persistent=False)
         self.register_buffer("candidate", torch.tensor([s.candidate for s in sources]), persistent=False)
 
     def class_indices(self, labels: Tensor, source: Tensor) -> Tensor:
         """(N,) for the (N,) labels of the (N,) sources, numbered as at fit time."""
-        keys = self.keys
         key = torch.add(source, labels, alpha=len(self.sources))
-        slot = torch.searchsorted(keys, key)
-        return self.indices.index_select(0, slot).masked_fill_(keys.index_select(0, slot) != key, _UNKNOWN)
+        return self.indices.index_select(0, torch.searchsorted(self.keys, key, right=True))
 
     def table_class_indices(self, table: Detections, labels: Tensor, position: int) -> Tensor:
         """(N,) for some of a table's labels. A class's name, where both sides have one, counts first."""
         own, source = table.classes, self.sources[position]
-        converted = getattr(own, "given", None) is not None  # read with a class map, so already the truth's
+        converted = own.given is not None  # read with a class map, so already the truth's
         if not own.names and not converted:
             return self.class_indices(labels, torch.full_like(labels, position))
         truth, known_names = Classes(self.classes), self.class_names.get(source.name, {})
@@ -87,7 +87,7 @@ class Intake(nn.Module):
             name = own.name(label)
             if converted:
                 code = -1 if match is None else index[match]
-            elif name in known_names:
+            elif name and name in known_names:
                 code = known_names[name]
             elif name and (match is None or truth.name(match) or not own.numbered):
                 code = _UNKNOWN if match is None else index[match]
@@ -121,8 +121,8 @@ class Intake(nn.Module):
 
     def _refuse_non_finite(self, joined: Joined) -> None:
         for row in (~(joined.boxes.isfinite().all(1) & joined.scores.isfinite())).nonzero()[:1, 0].tolist():
-            name, image = self.sources[joined.source[row]].name, joined.ids[int(joined.image[row])]
-            raise InputError(f"{name}: image {image!r}: row {int(joined.index[row])} has NaN or infinity")
+            name, image = self.sources[int(joined.source[row])].name, joined.ids[int(joined.image[row])]
+            raise InputError(f"{name}: image {image!r}: row {int(joined.row[row])} has NaN or infinity")
 
     def _count_dropped(self, joined: Joined) -> None:
         names = [source.name for source in self.sources]

@@ -22,7 +22,7 @@ def has_several(value: Any) -> bool:
 
 def joined_shards(name: str, parts: Any) -> Detections:
     """One table from parts that share no image, such as out-of-fold predictions."""
-    if isinstance(parts, Detections) or parts is None:
+    if isinstance(parts, Detections):
         return parts
     if not has_several(parts) or not all(isinstance(part, Detections) for part in parts):
         raise InputError(f"{name}: give Detections; Detections.from_list makes them from a list of results")
@@ -60,7 +60,7 @@ def _are_shards(parts: Sequence[Any]) -> bool:
 def merge(fused: Sequence[dict[str, Tensor]], refine: bool) -> dict[str, Tensor]:
     """Average K sets of fused columns, which include ``image``. The rows come in no order.
 
-    A set's boxes are paired one to one with those so far, the highest IoU first, so that K equal sets give
+    A set's boxes are paired one to one with those so far, strong and close pairs first; K equal sets give
     that set. A score is the mean over the sets, with 0 for one that lacks the box; a box is the mean
     weighted by score. The other columns are those of the best member, and ``replicate`` says which it is.
     """
@@ -76,7 +76,7 @@ def merge(fused: Sequence[dict[str, Tensor]], refine: bool) -> dict[str, Tensor]
     best = sets[0]
     boxes, total = best["boxes"], best["scores"]
     for new in sets[1:]:
-        old_rows, new_rows = _paired(boxes, best["group"], new["boxes"], new["group"])
+        old_rows, new_rows = _paired({"boxes": boxes, "scores": total, "group": best["group"]}, new)
         alone = torch.ones_like(new["image"], dtype=torch.bool).index_fill_(0, new_rows, False)
         added = new["scores"][new_rows]
         total = total.index_add(0, old_rows, added)
@@ -93,11 +93,14 @@ def merge(fused: Sequence[dict[str, Tensor]], refine: bool) -> dict[str, Tensor]
     return best | {"boxes": boxes if refine else best["boxes"], "scores": total / len(sets)}
 
 
-def _paired(a: Tensor, group_a: Tensor, b: Tensor, group_b: Tensor) -> tuple[Tensor, Tensor]:
-    if not len(a) or not len(b):
-        return group_a[:0], group_b[:0]
-    pairs = join(overlaps_between(a, group_a, b, group_b, _SAME_OBJECT))
-    order = (pairs.first * len(b) + pairs.second).argsort()  # ties must not depend on the rest of the batch
-    order = order[pairs.iou[order].argsort(descending=True, stable=True)]
-    taken = order[greedy_match(pairs.first[order], pairs.second[order], len(a), len(b))]
-    return pairs.first[taken], pairs.second[taken]
+def _paired(a: Mapping[str, Tensor], b: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+    sizes = len(a["group"]), len(b["group"])
+    if not all(sizes):
+        return a["group"][:0], b["group"][:0]
+    first, second, iou = join(overlaps_between(a["boxes"], a["group"], b["boxes"], b["group"], _SAME_OBJECT))
+    # By IoU alone, a strong box could pair with a weak duplicate and an object's score would be split in two.
+    merit = iou * a["scores"].detach()[first] * b["scores"].detach()[second]
+    order = (first * sizes[1] + second).argsort()  # ties must not depend on the rest of the batch
+    order = order[merit[order].argsort(descending=True, stable=True)]
+    taken = order[greedy_match(first[order], second[order], *sizes)]
+    return first[taken], second[taken]

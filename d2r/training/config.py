@@ -1,7 +1,7 @@
 """A method and its options from a YAML file or from ``KEY=VALUE`` texts."""
 
 import inspect
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,6 @@ import yaml
 
 from d2r.errors import InputError
 from d2r.fusion.methods import METHODS
-from d2r.pipeline.stage import Stage
 
 
 class _Model(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
@@ -61,20 +60,3 @@ def typed_options(method: str, options: dict[str, Any]) -> dict[str, Any]:
         except TypeError:  # not a plain type, such as a loss that may be a name or a function
             continue
     return typed
-
-
-def with_backbone(
-    method: str | Sequence[Stage], options: dict[str, Any], features: Sequence[Stage], backbone: str | None
-) -> tuple[dict[str, Any], Sequence[Stage]]:
-    """The options and further features. A backbone is an option of the methods that always read pixels."""
-    if backbone is None:
-        return options, features
-    if (
-        isinstance(method, str)
-        and method in METHODS
-        and "backbone" in inspect.signature(METHODS[method]).parameters
-    ):
-        return options | {"backbone": backbone}, features
-    from d2r.features.cnn import CnnFeatures
-
-    return options, [*features, CnnFeatures(backbone=backbone)]

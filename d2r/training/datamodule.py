@@ -29,7 +29,7 @@ class FusionDataModule(LightningDataModule):
             holds the out-of-fold parts of one source.
         truth: the images to fit and validate on.
         test_truth: the images to test on.
-        predict_images: the images to predict on; by default those of ``test_truth``, or else all of ``found``.
+        predict_images: the images to predict on; by default the test images, or else all of ``found``.
         proposals: the names of the sources that are region proposals.
         context: the names of the detectors whose boxes inform the ranking but are never output.
         hold_out: the share of ``truth`` kept back for early stopping and for the reported figures.
@@ -100,7 +100,7 @@ class FusionDataModule(LightningDataModule):
             return self._in_one_step(self.predict_images)
         if self._test_truth is not None:
             return self.test_dataloader()
-        return self._in_one_step(union([table.images for table in self.found.values() if table is not None]))
+        return self._in_one_step(union([table.images for table in self.found.values()]))
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         return batch.to(device) if isinstance(batch, Pool) else batch

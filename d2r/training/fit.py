@@ -19,6 +19,7 @@ from d2r.data.device import choose_device
 from d2r.data.tables import Detections, GroundTruth
 from d2r.evaluation.protocol import Protocol
 from d2r.fusion.fuser import Fuser
+from d2r.pipeline.progress import bars
 from d2r.pipeline.stage import Stage
 from d2r.training.datamodule import FusionDataModule
 from d2r.training.module import FusionModule
@@ -70,7 +71,7 @@ def fit(
             enable_progress_bar=False,
             enable_model_summary=False,
         )
-        with _stopping_as_usual(trainer):
+        with _stopping_as_usual(trainer), bars(bool(progress)):
             trainer.fit(module, datamodule=data)
     fuser = module.fuser.requires_grad_(False).eval().cpu()
     if progress is True and fuser.held_out:

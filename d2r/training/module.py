@@ -15,12 +15,12 @@ from d2r.data.tables import Detections, GroundTruth, concatenate
 from d2r.errors import InputError
 from d2r.evaluation.metric import MeanAP
 from d2r.evaluation.protocol import Protocol
+from d2r.features.cnn import CnnFeatures
 from d2r.fusion.fuser import Fuser
 from d2r.fusion.methods import stages_of
 from d2r.ops.boxes import clip
 from d2r.pipeline.pool import Pool, indexed_truth
 from d2r.pipeline.stage import Plan, Stage, run_stages
-from d2r.training.config import with_backbone
 from d2r.training.datamodule import FusionDataModule, Shard
 from d2r.training.early_stopping import BestEpoch
 from d2r.training.preparation import prepare, score, seeded
@@ -59,7 +59,8 @@ class FusionModule(LightningModule):
     ) -> None:
         super().__init__()
         self.protocol = Protocol.named(protocol, iou=iou, cap=cap)
-        self.unbuilt = stages_of(method, *with_backbone(method, options or {}, features, backbone))
+        features = features if backbone is None else [*features, CnnFeatures(backbone=backbone)]
+        self.unbuilt = stages_of(method, options or {}, features)
         self.plan: Plan | None = None
         # Lightning's DDP and checkpoints need a parameter to step, even for a method that has none.
         self.idle = nn.Parameter(torch.zeros(()))
@@ -103,7 +104,9 @@ class FusionModule(LightningModule):
 
     def training_step(self, pool: Pool, index: int) -> Tensor:
         loss, images = 0 * self.idle, pool.image_count
-        with torch.autocast(self.device.type, enabled=False):  # geometry needs float32, and the nets are tiny
+        # A seed for each step makes a resumed run repeat an unbroken one. Geometry needs float32.
+        seed = hash((self.data.seed, self.current_epoch, index, self.global_rank))
+        with seeded(seed, self.device), torch.autocast(self.device.type, enabled=False):
             for stage in list(self.fuser.stages)[self.fixed :]:
                 if len(pool):
                     pool, part = stage.step(pool)
@@ -149,7 +152,7 @@ class FusionModule(LightningModule):
         self._log_metric("test_mAP")
         fused = align(self._from_all(fused, batch), truth, "fused", check=False)
         reference = torchmetrics_map(fused, truth, self.fuser.layout.protocol)
-        self.log("test_mAP_torchmetrics", reference, batch_size=1)
+        self.log("test_mAP_torchmetrics", reference, batch_size=1, sync_dist=True)
 
     def predict_step(self, batch: Shard, index: int) -> Detections:
         """The fused boxes of all images, on every process."""
@@ -171,7 +174,7 @@ class FusionModule(LightningModule):
         names = [[source["name"] for source in side["layout"]["detectors"]] for side in (now, then)]
         if names[0] != names[1] or now["layout"]["classes"] != then["layout"]["classes"]:
             raise InputError(f"the checkpoint is of other detectors or classes; its detectors are {names[1]}")
-        self.best = BestEpoch(**checkpoint["best_epoch"])
+        self.best, self.fuser.held_out = BestEpoch(**checkpoint["best_epoch"]), dict(then["held_out"])
 
     @torch.no_grad()
     def _measure(self) -> None:
@@ -216,5 +219,5 @@ class FusionModule(LightningModule):
 
     def _log_metric(self, name: str) -> float:
         result = float(self.metric.compute()["mAP"])
-        self.log(name, result, prog_bar=True, batch_size=1)
+        self.log(name, result, prog_bar=True, batch_size=1, sync_dist=True)
         return result

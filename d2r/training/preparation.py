@@ -43,6 +43,7 @@ def prepare(
         stage.requires_grad_(False).eval()
         fit, held_out = run_stages([stage], fit), run_stages([stage], held_out)
         done += 1
+    fuser.train()  # those stages do not run again in training, and Lightning warns of any in evaluation mode
     data.serve(fit, held_out, plan.images_per_batch if plan else None)
     return fuser, done, plan
 

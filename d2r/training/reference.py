@@ -9,7 +9,7 @@ from d2r.evaluation.protocol import Protocol
 
 
 def torchmetrics_map(found: Detections, truth: GroundTruth, protocol: Protocol) -> float:
-    """By COCO's rules, at the protocol's IoU thresholds and cap. Both tables have the same images and labels."""
+    """By COCO's rules, at the protocol's IoU thresholds and cap. The tables share images and labels."""
     if not len(found):
         return 0.0
     cap = protocol.cap or len(found)

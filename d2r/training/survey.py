@@ -45,14 +45,10 @@ def survey(
 def _describe(
     name: str, table: Detections, truth: GroundTruth, proposal: bool, context: bool
 ) -> tuple[Source, dict[str, int]]:
-    if table is None:
-        raise InputError(
-            f"{name} is None; leave it out of the fit, or say what it covers with .covering(ids)"
-        )
     broken = (~(table.boxes.isfinite().all(1) & table.scores.isfinite())).nonzero()[:1, 0].tolist()
     for row in broken:
         raise InputError(
-            f"{name}: image {table.images.ids[table.image[row]]!r}: row {row} has NaN or infinity"
+            f"{name}: image {table.images.ids[int(table.image[row])]!r}: row {row} has NaN or infinity"
         )
     classless = proposal and bool((table.labels == NO_CLASS).all())
     aligned = table.on(truth.images) if classless else align(table, truth, name, check=not proposal)
@@ -72,12 +68,17 @@ def _own_classes(
     """The class index of each label and each name, as the detector gave them before any class map."""
     classes, matches = table.classes, label_map(table, truth)
     named = {name: label for label in matches if (name := classes.name(label))}
-    given = getattr(classes, "given", None)
+    given = classes.given
     by_id = given is None and classes.numbered and not (named and any(map(truth.classes.name, index)))
     if given is None:
         given = named | {label: label for label in matches if classes.numbered}
-    matches = match_classes(set(given.values()) - {None, *matches}, classes, truth.classes) | matches
-    codes = {old: -1 if (to := matches.get(new)) is None else index[to] for old, new in given.items()}
+    matches = (
+        match_classes({to for to in given.values() if to is not None} - {*matches}, classes, truth.classes)
+        | matches
+    )
+    codes = {
+        old: -1 if new is None or (to := matches[new]) is None else index[to] for old, new in given.items()
+    }
     labels = {old: code for old, code in codes.items() if isinstance(old, int)}
     if by_id:  # a class too rare to show up keeps its id
         labels = index | labels

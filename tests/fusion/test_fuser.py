@@ -1,0 +1,255 @@
+import copy
+import json
+import logging
+import pickle
+
+import pytest
+import safetensors.torch
+import torch
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import d2r
+from d2r import InputError
+from d2r.fusion import given
+from d2r.fusion.suppress import Suppress
+
+CLOSE = {"atol": 1e-3, "rtol": 0}
+
+
+def nothing():
+    return {"boxes": torch.zeros(0, 4), "scores": torch.zeros(0), "labels": torch.zeros(0, dtype=torch.int64)}
+
+
+def test_an_image_does_not_depend_on_its_batch(fitted, results, device):
+    fuser = copy.deepcopy(fitted).to(device)
+    together = fuser(results)
+    assert all(len(result["boxes"]) and result["boxes"].device.type == device.type for result in together)
+    assert_close(
+        [fuser({n: own[i : i + 1] for n, own in results.items()})[0] for i in range(6)], together, **CLOSE
+    )
+    assert_close(fuser({n: own[::-1] for n, own in reversed(results.items())})[::-1], together, **CLOSE)
+
+
+def test_tables_and_lists_agree_and_say_where_each_box_came_from(fitted):
+    found = d2r.simulate(6, seed=2)[0]
+    lists = {name: table.to_list() for name, table in found.items()}
+    shuffled = {name: table.take(torch.arange(len(table)).flip(0)) for name, table in found.items()}
+    table, listed = fitted(shuffled, refine=False), fitted(lists, refine=False, image_sizes=[(640, 640)] * 6)
+    for name in ("boxes", "scores", "labels", "source"):
+        assert_close(getattr(table, name), torch.cat([result[name] for result in listed]), **CLOSE)
+    for box, source, index in zip(table.boxes, table.source, table.index, strict=True):
+        assert box.equal(shuffled[fitted.sources[source]].boxes[index].clamp(0, 640))
+    for image, result in enumerate(listed):
+        for box, source, index in zip(result["boxes"], result["source"], result["index"], strict=True):
+            assert box.equal(lists[fitted.sources[source]][image]["boxes"][index].clamp(0, 640))
+
+
+def test_slabs_change_nothing_and_log_once(fitted, results, monkeypatch, caplog):
+    for result in results["keen"]:
+        result["labels"][0] = 99
+    tables = {name: d2r.Detections.from_list(own) for name, own in results.items()}
+    whole = fitted(results), fitted(tables).columns()
+    monkeypatch.setattr(given, "_SLAB_BOXES", 40)
+    monkeypatch.setattr(given, "_SLAB_RESULTS", 6)
+    caplog.clear()
+    assert_close((fitted(results), fitted(tables).columns()), whole, **CLOSE)
+    assert caplog.messages == ["dropped boxes with labels that were unknown at fit time: keen 6"] * 2
+
+
+def test_empty_inputs_keep_their_shapes(fitted, results):
+    assert fitted({name: [] for name in results}) == []
+    assert len(fitted({name: d2r.Detections.from_list([]) for name in results})) == 0
+    for empty in (nothing(), None, {"boxes": [], "scores": [], "labels": []}):
+        (result,) = fitted({name: [empty] for name in results}, iou=0.5)
+        assert_close({name: result[name] for name in nothing()}, nothing())
+    (result,) = fitted({name: own[:1] for name, own in results.items()} | {"keen": [nothing()]})
+    assert len(result["boxes"]) and fitted.sources.index("keen") not in result["source"]
+
+
+def test_not_run_is_not_the_same_as_finding_nothing(fitted, results):
+    silent = d2r.Detections.from_list([nothing()] * 6)
+    tables = {name: d2r.Detections.from_list(own) for name, own in results.items()}
+    for found, present in (
+        (results | {"keen": None}, [False] * 6),
+        (results | {"keen": [None, nothing()] * 3}, [False, True] * 3),
+        (tables | {"keen": silent}, [True] * 6),
+        (tables | {"keen": silent.covering([1, 3, 5])}, [False, True] * 3),
+    ):
+        assert fitted.pool(found)[0].present.tolist() == [[keen, True, True] for keen in present]
+
+
+def test_wrong_names_list_the_expected_ones(fitted, results):
+    results["kean"] = results.pop("keen")
+    with pytest.raises(
+        InputError, match=r"\['keen', 'sharp', 'shifted'\]: missing \['keen'\]; unknown \['kean'\]"
+    ):
+        fitted(results)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda r: {"boxes": r["boxes"], "labels": r["labels"]}, "has no 'scores'"),
+        (lambda r: r | {"boxes": r["boxes"][:, :3]}, r"boxes must have shape \(N, 4\)"),
+        (lambda r: r | {"scores": r["scores"][1:]}, r"has \d+ boxes, but scores of shape"),
+        (lambda r: r | {"scores": r["scores"][:, None]}, r"has \d+ boxes, but scores of shape"),
+        (lambda r: r | {"labels": r["labels"] + 0.5}, "labels must be whole numbers"),
+        (lambda r: r | {"labels": ["cat"] * len(r["boxes"])}, "labels must be an array of numbers"),
+        (lambda r: r | {"scores": r["scores"] / 0}, "row 0 has NaN or infinity"),
+        (lambda r: r["boxes"], r"an array must be \(N, 6\)"),
+        (lambda r: "boxes", "a result must be"),
+    ],
+)
+def test_a_malformed_result_is_named(fitted, results, change, message):
+    results["sharp"][2] = change(results["sharp"][2])
+    with pytest.raises(InputError, match=f"sharp: image 2: {message}"):
+        fitted(results)
+
+
+def test_malformed_calls(fitted, results):
+    for found, options, message in (
+        (results | {"keen": results["keen"][:2]}, {}, "lengths"),
+        (results | {"keen": results["keen"][0]}, {}, "keen: give a list"),
+        (results | {"keen": d2r.Detections.from_list(results["keen"])}, {}, "every source as Detections"),
+        (results, {"image_sizes": [(9, 9)]}, "6 images"),
+        (results, {"images": [torch.zeros(9, 9, 3).numpy()] * 6}, "tensors"),
+        (results, {"iou": 0.1}, "IoU"),
+    ):
+        with pytest.raises(InputError, match=message):
+            fitted(found, **options)
+
+
+def test_unusable_boxes_are_dropped_and_counted(fitted, results, caplog):
+    before = fitted(results)
+    odd = {"boxes": [[50, 50, 10, 90], [0, 0, 90, 90]], "scores": [0.99, 0.99], "labels": [1, 0]}
+    results["keen"][0] = {n: torch.cat([own, torch.tensor(odd[n])]) for n, own in results["keen"][0].items()}
+    with caplog.at_level(logging.INFO, "d2r"):
+        assert_close(fitted(results), before)
+    assert [message.split(": ")[1] for message in caplog.messages] == ["keen 1", "keen 1"]
+
+
+@pytest.mark.parametrize("images", [1, 6])
+def test_limits_keep_the_best_boxes(fitted, results, images):
+    results = {name: own[:images] for name, own in results.items()}
+    for whole, cut in zip(fitted(results), fitted(results, min_score=0.2, max_detections=2), strict=True):
+        assert (whole["scores"].diff() <= 0).all()
+        assert cut["boxes"].equal(whole["boxes"][whole["scores"] >= 0.2][:2])
+
+
+def test_a_looser_iou_gives_a_higher_probability(fitted, results):
+    totals = [sum(r["scores"].sum() for r in fitted(results, iou=iou)) for iou in (0.5, 0.72, 0.95)]
+    assert totals[0] > totals[1] > totals[2]
+
+
+@pytest.mark.parametrize("iou", [None, 0.75])
+def test_a_threshold_gives_its_precision_and_recall_on_the_held_out_images(fitted, simulated, iou):
+    found, truth = simulated
+    held_out = truth.on(truth.images.take(d2r.FusionDataModule(found, truth).held_out_images))
+    point = fitted.threshold(0.85, iou)
+    kept = fitted(found, images=held_out.images, iou=iou, min_score=point.min_score - 1e-5)
+    result = d2r.evaluate(kept, held_out, iou=iou or 0.5)
+    right = point.recall * len(held_out)
+    assert point.precision >= 0.85 and right / len(kept) == pytest.approx(point.precision, abs=1e-5)
+    assert result["AR"] == pytest.approx(point.recall, abs=0.06)  # a mean over classes, not over objects
+
+
+def test_half_precision_and_autocast_leave_the_geometry_alone(fitted, results):
+    expected = fitted(results)
+    with torch.autocast("cpu", torch.bfloat16), torch.inference_mode():
+        assert_close(fitted(results), expected)
+    assert_close(copy.deepcopy(fitted).half()(results), expected)
+
+
+def test_inputs_are_not_changed(fitted, results):
+    tables = {name: d2r.Detections.from_list(own) for name, own in results.items()}
+    before = copy.deepcopy((results, [table.columns() for table in tables.values()]))
+    fitted(results), fitted(tables)
+    assert_close((results, [table.columns() for table in tables.values()]), before, atol=0, rtol=0)
+
+
+def test_nothing_is_made_on_the_default_device(fitted, results, tmp_path):
+    tables = {name: d2r.Detections.from_list(own).covering(range(6)) for name, own in results.items()}
+    results["keen"] = [result | {"track_ids": result["labels"]} for result in results["keen"]]
+    results["sharp"] = [{name: own.tolist() for name, own in result.items()} for result in results["sharp"]]
+    options = {"image_sizes": [(500, 500)] * 6, "min_score": 0.01, "max_detections": 5, "iou": 0.6}
+    fitted.save(tmp_path / "fuser.d2r")
+
+    def calls():
+        fuser = d2r.Fuser.load(tmp_path / "fuser.d2r")
+        replicated = results | {"shifted": [results["shifted"]] * 2}
+        return fuser(results, **options), fuser(tables).columns(), fuser(replicated)
+
+    expected = calls()
+    with torch.device("meta"):
+        got = calls()
+    assert_close(got, expected)
+
+
+class Counting(TorchDispatchMode):
+    calls = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.calls += 1
+        return function(*args, **(kwargs or {}))
+
+
+def test_operator_calls_do_not_grow_with_the_images(fitted, results):
+    calls = []
+    for repeats in (10, 28):
+        with Counting() as counting:
+            fitted({name: own * repeats for name, own in results.items()})
+        calls.append(counting.calls)
+    assert calls[0] == calls[1] > 0
+
+
+def test_gradcheck(fitted):
+    fuser = copy.deepcopy(fitted).double()
+    given = {n: t.to_list()[0] for n, t in d2r.simulate(1, objects=2, clutter=1, seed=5)[0].items()}
+
+    def fuse(*columns):
+        pairs = zip(given, columns[:3], columns[3:], strict=True)
+        (fused,) = fuser({n: [given[n] | {"boxes": boxes, "scores": scores}] for n, boxes, scores in pairs})
+        return fused["boxes"], fused["scores"]
+
+    inputs = [own[name].double().requires_grad_() for name in ("boxes", "scores") for own in given.values()]
+    assert len(fuse(*inputs)[0]) and torch.autograd.gradcheck(fuse, inputs, atol=1e-4, fast_mode=True)
+
+
+def test_saving_and_pickling_keep_everything(fitted, results, tmp_path):
+    fitted.save(tmp_path / "a.d2r")
+    loaded = d2r.Fuser.load(tmp_path / "a.d2r")
+    loaded.save(tmp_path / "b.d2r")
+    assert (tmp_path / "a.d2r").read_bytes() == (tmp_path / "b.d2r").read_bytes()
+    assert (loaded.summary(), loaded.threshold(0.8)) == (fitted.summary(), fitted.threshold(0.8))
+    for twin in (loaded, pickle.loads(pickle.dumps(fitted))):
+        assert_close(twin(results), fitted(results), atol=0, rtol=0)
+    with safetensors.safe_open(tmp_path / "a.d2r", "pt") as opened:
+        assert list(opened.metadata()) == ["d2r"]  # several keys would be written in random order
+
+
+def test_other_files_are_refused(fitted, tmp_path):
+    def described(**changes):
+        state = {name: tensor.contiguous() for name, tensor in fitted.state_dict().items()}
+        return safetensors.torch.save(state, {"d2r": json.dumps(fitted.describe() | changes)})
+
+    for content, message in (
+        (described()[:-50], "truncated"),
+        (b"", "truncated"),
+        (pickle.dumps({"weights": 1}), "not a d2r fuser"),
+        (safetensors.torch.save({"weight": torch.zeros(1)}), "a safetensors file, but not a d2r fuser"),
+        (described(format=99), "format 99 is newer"),
+        (
+            described(stages=[{"part": "collections.Counter", "settings": {}}]),
+            "no part 'collections.Counter'",
+        ),
+        (described(stages=[]), "damaged"),
+    ):
+        (tmp_path / "odd.d2r").write_bytes(content)
+        with pytest.raises(InputError, match=f"odd.d2r: .*{message}"):
+            d2r.Fuser.load(tmp_path / "odd.d2r")
+
+
+def test_context_sources_are_never_output(simulated, results):
+    fuser = d2r.fit(*simulated, [Suppress()], context=["keen"], progress=False)
+    assert set(torch.cat([result["source"] for result in fuser(results)]).tolist()) == {1, 2}

@@ -1,0 +1,168 @@
+import logging
+import os
+import random
+import signal
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+import d2r
+from d2r.fusion.suppress import Suppress
+from d2r.pipeline.stage import Stage
+from d2r.training.split import split_images
+
+
+@pytest.fixture(scope="module")
+def data():
+    return d2r.simulate(40)
+
+
+def saved(fuser, path):
+    fuser.save(path)
+    return path.read_bytes()
+
+
+def test_the_same_seed_gives_the_same_bytes(data, tmp_path):
+    found, truth = data
+    first = saved(d2r.fit(found, truth, epochs=1, progress=False), tmp_path / "a")
+    with torch.random.fork_rng(), torch.inference_mode(), torch.autocast("cpu"):
+        torch.manual_seed(5)
+        again = d2r.fit(dict(reversed(found.items())), truth, epochs=1, progress=False)
+    assert (
+        first
+        == saved(again, tmp_path / "b")
+        != saved(d2r.fit(*data, seed=1, epochs=1, progress=False), tmp_path / "c")
+    )
+
+
+def test_a_fit_leaves_the_process_as_it_was_even_under_slurm(data, tmp_path, monkeypatch, capfd, recwarn):
+    def state():
+        flags = torch.are_deterministic_algorithms_enabled(), torch.backends.cudnn.benchmark
+        generators = torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist()
+        handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
+        return flags, generators, handlers, dict(os.environ), logging.getLogger("pytorch_lightning").level
+
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "hpc_ckpt_1.ckpt").write_text("another job's")
+    for name, value in {
+        "NTASKS": "4",
+        "JOB_NAME": "train",
+        "PROCID": "2",
+        "LOCALID": "2",
+        "JOB_ID": "7",
+    }.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    d2r.fit(*data, [Suppress()], progress=False)  # torch sets a variable when it first loads its optimisers
+    before = state()
+    fuser = d2r.fit(*data, epochs=1)
+    out, err = capfd.readouterr()
+    assert state() == before and [path.name for path in tmp_path.iterdir()] == ["hpc_ckpt_1.ckpt"]
+    assert out == "" and err.rstrip().endswith(fuser.summary()) and not recwarn.list
+    assert list(fuser.held_out) == ["keen", "sharp", "shifted", "fused"]
+
+
+@pytest.mark.parametrize(
+    ("number", "error"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
+)
+def test_a_signal_stops_the_fit_as_it_stops_any_call(data, number, error):
+    class Interrupting(Stage):
+        def forward(self, pool):
+            return pool
+
+        def plan(self, pool):
+            self.weight = torch.nn.Parameter(torch.zeros(()))
+            return d2r.pipeline.stage.Plan(3, 8, lambda named: torch.optim.SGD(named.values()))
+
+        def step(self, pool):
+            signal.raise_signal(number)
+            return pool, None
+
+    outer = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(error) as raised:
+            d2r.fit(*data, [Interrupting()], progress=False)
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, outer)
+    assert error is KeyboardInterrupt or raised.value.code == 143
+
+
+def test_the_held_out_figures_are_those_of_the_returned_fuser(data):
+    found, truth = data
+    fuser = d2r.fit(found, truth, hold_out=0.4, epochs=2, progress=False)
+    truth = truth.on(truth.images.take(split_images(truth.images, 0.4, 0)[1]))
+    tables = {name: table.on(truth.images) for name, table in (found | {"fused": fuser(found)}).items()}
+    assert fuser.held_out == pytest.approx(
+        {n: d2r.evaluate(t, truth).mAP for n, t in tables.items()}, abs=1e-6
+    )
+
+
+@pytest.mark.parametrize(("images", "hold_out"), [(1, 0.15), (2, 0.15), (5, 0.9), (20, 0)])
+def test_tiny_fit_sets_and_no_hold_out(data, images, hold_out):
+    found, truth = data
+    fuser = d2r.fit(*d2r.simulate(images, objects=6, seed=3), hold_out=hold_out, epochs=2, progress=False)
+    assert d2r.evaluate(fuser(found), truth).mAP > 0.3
+    if not fuser.held_out:
+        with pytest.raises(d2r.InputError, match="without held-out"):
+            fuser.threshold(0.9)
+
+
+def test_the_only_objects_are_never_held_out(data):
+    found, truth = data
+    (held_out, *_) = split_images(truth.images, 0.15, 0)[1]
+    assert len(d2r.FusionDataModule(found, truth.take(truth.image == held_out)).held_out_images) == 0
+
+
+def test_groups_stay_on_one_side():
+    images = d2r.Images(list(range(100)))
+    fit, aside = split_images(images, 0.3, 0, {name: name // 10 for name in images.ids})
+    assert len(aside) == 30 and len(fit) == 70 and not torch.isin(fit // 10, aside // 10).any()
+
+
+def test_bad_arguments_are_named(data):
+    found, truth = data
+    broken = replace(found["keen"], scores=found["keen"].scores.index_fill(0, torch.tensor([3]), torch.nan))
+    for arguments, options, message in (
+        ((found["keen"], truth), {}, "name: Detections"),
+        (({"keen": found["keen"].to_list()}, truth), {}, "keen: .*from_list"),
+        ((found, truth.to_list()), {}, "must be a GroundTruth"),
+        ((found | {"keen": broken}, truth), {}, "keen: image 1: row 3 has NaN"),
+        ((found, truth.take(slice(0))), {}, "no objects"),
+        (data, {"context": ["nobody"]}, "'nobody' is not among"),
+        (data, {"hold_out": 1}, "share"),
+        (data, {"device": "cuda:99"}, "cannot run on cuda:99"),
+        (data, {"colour": 1}, "no option 'colour'"),
+    ):
+        with pytest.raises(d2r.InputError, match=message):
+            d2r.fit(*arguments, **options)
+
+
+class Width(d2r.Feature):
+    unit: float = 1.0
+
+    def columns(self, layout):
+        return ["width"]
+
+    def compute(self, pool):
+        return (pool.boxes[:, 2:3] - pool.boxes[:, :1]) / self.unit
+
+
+def squared_error(scores, targets):
+    return (scores - targets.overlap) ** 2
+
+
+@pytest.mark.parametrize(
+    ("method", "options"), [("net", {}), ("detect2rank", {"loss": squared_error})], ids=["net", "detect2rank"]
+)
+def test_own_parts_load_only_when_passed_back(data, tmp_path, method, options):
+    fuser = d2r.fit(*data, method, features=[Width(unit=100.0)], progress=False, **options)
+    fuser.save(tmp_path / "fuser.d2r")
+    parts = [Width, *options.values()]
+    for missing in parts:
+        with pytest.raises(d2r.InputError, match=f"your own {missing.__name__}"):
+            d2r.Fuser.load(tmp_path / "fuser.d2r", [part for part in parts if part is not missing])
+    loaded = d2r.Fuser.load(tmp_path / "fuser.d2r", parts)
+    assert_close(loaded(data[0]).columns(), fuser(data[0]).columns(), atol=0, rtol=0)
