@@ -85,7 +85,7 @@ def compare(
         groups: the video, patient or scene of each image id. A group is never on both sides.
         similar: sets of class names that are alike, for the error analysis.
         proposals: the sources that are object proposals, not detectors.
-        refit: measure what a detector adds by a new fit without it, not by declaring it absent.
+        refit: measure what a detector adds by a new fit without it, not by running the same fuser without it.
         options: go to ``d2r.fit`` for each of ``methods``.
     """
     protocol = Protocol.named(protocol, iou=iou, cap=cap)
@@ -134,8 +134,10 @@ def compare(
     reduced = {leader: diagnoses[leader].matched}
     for name in detectors if len(detectors) > 1 else ():
         fuser = fitted(leader, without=name) if refit else fusers[leader]
-        fused = _fused(fuser, {**found, name: None}, truth.images, device)
-        reduced[titles[name]] = Matched(fused, truth, protocol)
+        # A fuser misses an input more than a new fit would, so it gets the kinder of absence and silence.
+        stand_ins = [None] if refit else [None, found[name].take(slice(0))]
+        runs = (_fused(fuser, {**found, name: stand_in}, truth.images, device) for stand_in in stand_ins)
+        reduced[titles[name]] = max((Matched(fused, truth, protocol) for fused in runs), key=_mean_ap)
 
     if progress:
         print("resampling the images", file=sys.stderr)
@@ -188,8 +190,12 @@ def _importances(fusers: Mapping[str, Fuser]) -> dict[str, dict[str, float]]:
     return importances
 
 
+def _mean_ap(result: Matched) -> float:
+    return result.average_precision().nanmean().item()
+
+
 def _gains(results: Mapping[str, Matched], baseline: str, unit: torch.Tensor, seed: int) -> dict[str, Gain]:
-    scores = {name: result.average_precision().nanmean().item() for name, result in results.items()}
+    scores = {name: _mean_ap(result) for name, result in results.items()}
     intervals = gain_intervals(results, baseline, unit, seed=seed) if len(results) > 1 else {}
     return {
         name: Gain(scores[name] - scores[baseline], intervals.get(name))

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
     from d2r.fusion.fuser import Fuser
 
+_NEGLIGIBLE = 0.001  # of mAP
+
 
 @dataclass(frozen=True)
 class Gain:
@@ -138,10 +140,10 @@ class Comparison:
     @property
     def advice(self) -> str:
         """Which detectors are worth running, where the intervals say."""
-        signs = {name: row.adds.sign for name, row in self.rows.items() if row.adds and row.adds.interval}
-        if not signs:
+        adds = {name: row.adds for name, row in self.rows.items() if row.adds and row.adds.interval}
+        if not adds:
             return ""
-        spare = [name for name, sign in signs.items() if sign < 1]
+        spare = [name for name, gain in adds.items() if gain.sign < 1 or gain.value < _NEGLIGIBLE]
         if not spare:
             return "Every detector adds to the result."
         return f"Leaving out {'one of ' * (len(spare) > 1)}{', '.join(spare)} makes no clear loss."
