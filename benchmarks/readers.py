@@ -115,9 +115,8 @@ def round_trip(folder: Path) -> None:
         for part in (fit, held)
     ]
     for title, (learn, test) in (("VOC files", (fit, held)), (", ".join(formats.values()), mixed)):
-        print(
-            f"fitted and fused from {title}: mAP {mean_ap(d2r.fit(learn.found, learn.truth)(test.found)):.3f}"
-        )
+        fuser = d2r.fit(learn.found, learn.truth, progress=False)
+        print(f"fitted and fused from {title}: mAP {mean_ap(fuser(test.found)):.3f}")
 
 
 def main() -> None:

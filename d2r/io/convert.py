@@ -48,6 +48,7 @@ def to_truth(rows: Rows, path: Path, options: ReadOptions) -> GroundTruth:
     truth = _with_classes(truth, path, options)
     names = {label: str(label) for label in truth.labels.unique().tolist()} | {**truth.classes.names}
     truth = replace(truth, classes=replace(truth.classes, names=dict(sorted(names.items()))))
+    truth = replace(truth, images=_with_listed_ids(truth.images, options.images))
     return truth if rows.lists_images else _with_unlabelled(truth, path, options)
 
 
@@ -95,7 +96,7 @@ def _in_pixels(table: Table, rows: Rows, options: ReadOptions) -> Table:
     sizes = table.image.new_zeros(len(table.images), 2) if sizes is None else sizes
     scale = sizes.flip(1).repeat(1, 2)[table.image]
     # Rounding undoes the error of the division, so that whole pixels come back whole.
-    table = replace(table, boxes=(table.boxes * scale).round(decimals=4))
+    table = replace(table, boxes=(table.boxes * scale).round(decimals=6))
     listed = torch.ones_like(table.image, dtype=torch.bool)
     if options.skip_unlisted and options.images is not None and scale.any():
         listed = (options.images.locate(table.images) >= 0)[table.image]
@@ -142,6 +143,16 @@ def _with_classes(table: Table, path: Path, options: ReadOptions) -> Table:
         mapped = replace(mapped, given=given)
     labels, kept = relabel(table.labels, mapping)
     return replace(table, labels=labels, classes=mapped).take(kept)
+
+
+def _with_listed_ids(images: Images, listed: Images | None) -> Images:
+    """Labels that know images by file name take a COCO list's numbers, which results and splits use."""
+    if listed is None or not listed.files or isinstance(listed.ids[0], str):
+        return images
+    if not all(isinstance(name, str) for name in images.ids):
+        return images
+    rows = listed.locate(images).tolist()
+    return images if -1 in rows else replace(images, ids=[listed.ids[row] for row in rows])
 
 
 def _with_unlabelled(truth: GroundTruth, path: Path, options: ReadOptions) -> GroundTruth:

@@ -28,9 +28,23 @@ def resolve(path: Path, options: ReadOptions, truth: bool) -> tuple[Path, ReadOp
         inner = ("labels", "Annotations") if truth else ("labels",)
         path = next((path / name for name in inner if (path / name).is_dir()), path)
     options = replace(options, format=options.format or _guess(path, options, truth))
+    if (
+        path.is_dir()
+        and options.format in ("voc", "yolo", "text")
+        and not (truth and options.format == "voc")
+    ):
+        _require_text_files(path)
     if options.format == "yolo":
         options = module("yolo", truth).with_neighbours(path, options, truth)
     return path, options
+
+
+def _require_text_files(folder: Path) -> None:
+    """An empty folder is a detector that found nothing. One with only other files is the wrong folder."""
+    if not any(folder.rglob("*.[tT][xX][tT]")):
+        others = [path.name for path in folder.glob("[!.]*") if path.name != "data.yaml"]
+        if others:
+            raise InputError(f"{folder}: holds no .txt files, but others such as {others[0]!r}")
 
 
 def module(format: str | None, truth: bool, writing: bool = False) -> ModuleType:

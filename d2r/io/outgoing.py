@@ -21,7 +21,7 @@ def boxes_of(table: BoxTable, box_format: str = "xyxy", normalized: bool = False
     if not scale.all():
         name = table.images.ids[int(table.image[int(scale.all(1).argmin())])]
         raise InputError(f"normalised boxes need the size of image {name!r}; give it with {option('images')}")
-    return (boxes / scale).round(9)
+    return (boxes / scale).round(11)
 
 
 def scores_of(found: Detections) -> Array:

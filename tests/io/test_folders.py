@@ -40,6 +40,11 @@ def test_an_ultralytics_data_set_needs_no_options(put, tmp_path, rows):
     assert list(truth.images.ids) == ["a", "b"] and truth.classes.names == {0: "no", 1: "dog"}
 
 
+def test_labels_take_the_ids_of_a_coco_list(put, rows):
+    truth = d2r.read_truth(put("out/b.txt", LINE).parent, images=sized("a.jpg", "b.jpg"))
+    assert rows(truth) == [(102, "0", A)] and list(truth.images.ids) == [102, 101]
+
+
 def test_an_image_without_a_file_has_no_detections(put, rows):
     images = sized("a.jpg", "b.jpg")
     found = d2r.read_detections(put("predict/labels/b.txt", f"{LINE} 0.9\n").parents[1], images=images)

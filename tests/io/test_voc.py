@@ -98,6 +98,12 @@ def test_given_names_tell_where_a_class_starts(put):
     assert list(found.classes.names.values()) == ["traffic_light", "traffic_sign"]
 
 
+def test_annotations_are_not_read_as_no_detections(put):
+    for format in (None, "voc"):
+        with pytest.raises(InputError, match=r"ground truth|no \.txt files"):
+            d2r.read_detections(put("a/1.xml", xml()).parent, format=format)
+
+
 def test_two_runs_in_one_folder_are_refused(put):
     put("a/comp3_det_test_cat.txt", "1 1 1 1 5 5")
     with pytest.raises(InputError, match="both hold the class 'cat'"):
