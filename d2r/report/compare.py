@@ -117,12 +117,15 @@ def compare(
         {titles[name]: found[name] for name in detectors}, truth, protocol, similar
     )
 
+    shared: dict[str, Any] = {"protocol": protocol, "groups": groups, "seed": seed, "device": device}
+
     def fitted(method: str, without: str | None = None) -> Fuser:
         if progress:
             print(f"fitting {method}{f' without {without}' if without else ''}", file=sys.stderr)
         names = [name for name in (*detectors, *plans[method].get("proposals", ())) if name != without]
-        settings = plans[method] | {"protocol": protocol, "groups": groups, "seed": seed, "device": device}
-        return fit({name: to_fit[name] for name in names}, fit_truth, progress=False, **settings)
+        return fit(
+            {name: to_fit[name] for name in names}, fit_truth, progress=False, **plans[method], **shared
+        )
 
     rows, diagnoses, fusers = dict(alone.rows), dict(alone.diagnoses), {}
     for method in plans:
