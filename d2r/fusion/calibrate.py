@@ -22,7 +22,7 @@ class Calibrate(Stage, part="calibrate"):
     """
 
     floor: float = 0.0
-    pull: float = 4.0
+    pull: float = 8.0
 
     def build(self, layout: Layout) -> Layout:
         self.protocol = Protocol.named(layout.protocol, iou=layout.protocol.thresholds[0])

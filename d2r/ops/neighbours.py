@@ -19,8 +19,8 @@ class Strongest:
         key = torch.add(_ROW_BITS - neighbour, strength.float().view(torch.int32), alpha=1 << 32)
         self.keys.view(-1).scatter_reduce_(0, torch.add(row, kind, alpha=self.size), key, "amax")
 
-    def rows(self) -> tuple[Tensor, Tensor]:
-        """(kinds, N) the neighbour, or the box itself where there is none, and whether there is one."""
-        found = self.keys.bool()
+    def rows(self) -> tuple[Tensor, Tensor, Tensor]:
+        """(kinds, N) the neighbour, or the box itself; whether there is one; and whether it is earlier."""
+        found, neighbour = self.keys.bool(), ~self.keys & _ROW_BITS
         own = torch.arange(self.size, device=found.device)
-        return torch.where(found, ~self.keys & _ROW_BITS, own), found
+        return torch.where(found, neighbour, own), found, neighbour < own

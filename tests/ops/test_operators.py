@@ -46,7 +46,10 @@ def test_graph_lists_each_overlapping_pair_once(count, side, above, blocks, devi
 
 @pytest.mark.parametrize(("count", "side"), SCENES)
 def test_best_overlap_is_the_first_maximum_of_the_matrix(count, side, blocks, device):
-    (a, _, group_a), (b, _, group_b) = scene(count, side, 1, device=device), scene(300, side, 2, device=device)
+    (a, _, group_a), (b, _, group_b) = (
+        scene(count, side, 1, device=device),
+        scene(300, side, 2, device=device),
+    )
     expected, row = (torchvision.ops.box_iou(a, b) * (group_a[:, None] == group_b)).max(1)
     overlap, found = ops.best_overlap(a, group_a, b, group_b)
     torch.testing.assert_close(overlap, expected)
@@ -64,7 +67,11 @@ def test_nms_equals_torchvision_and_leaves_its_inputs(count, side, threshold, de
 
 def test_nms_equals_torchvision_on_real_boxes(real_data):
     found = d2r.read_detections(real_data / "coco-detr/detections/detr-640.json").take(slice(20_000))
-    inputs = found.boxes, found.scores - 1e-12 * torch.arange(len(found)).double(), found.image * 100 + found.labels
+    inputs = (
+        found.boxes,
+        found.scores - 1e-12 * torch.arange(len(found)).double(),
+        found.image * 100 + found.labels,
+    )
     assert ops.nms(*inputs, 0.5).equal(torchvision_nms(*inputs, 0.5))
 
 
@@ -78,7 +85,9 @@ def test_nms_settles_a_long_chain(step, device):
 def test_nms_ignores_order_and_scale():
     boxes, scores, group = scene(800, 300, 4)
     order = torch.randperm(800, generator=torch.Generator().manual_seed(0))
-    assert order[ops.nms(boxes[order] * 1024, scores[order], group[order])].equal(ops.nms(boxes, scores, group))
+    assert order[ops.nms(boxes[order] * 1024, scores[order], group[order])].equal(
+        ops.nms(boxes, scores, group)
+    )
 
 
 @pytest.mark.parametrize(
@@ -129,6 +138,6 @@ def test_strongest_neighbour_across_offers(device):
     table = Strongest(2, 4, device)
     for neighbour, strength in ((3, 0.5), (2, 0.5), (1, 0.25)):
         table.offer(*(torch.tensor([value], device=device) for value in (1, 0, neighbour, strength)))
-    rows, found = table.rows()
+    rows, found, _ = table.rows()
     assert rows.tolist() == [[0, 1, 2, 3], [2, 1, 2, 3]]
     assert found.nonzero().tolist() == [[1, 0]]

@@ -1,0 +1,86 @@
+"""What a box's image says of it: its place, its size for its class, and the evidence for classes."""
+
+import torch
+from torch import Tensor, nn
+
+from d2r.features.neighbourhood import columns_at
+from d2r.pipeline.pool import Pool
+
+_EMBEDDING = 6
+
+
+class Scene(nn.Module):
+    """(``width``, N) columns, held within the ranges seen at fit time.
+
+    Attributes:
+        familiar: (C,) from 0 to 1, how far the objects of a class suffice to learn anything about it alone.
+        affinity: (C, C) how much more often than by chance two classes share an image, as a logarithm.
+        usual_sides: (2, C) the mean logarithm of a class's widths and heights.
+    """
+
+    familiar: Tensor
+    affinity: Tensor
+    usual_sides: Tensor
+    seen: Tensor
+
+    def __init__(self, detectors: int, classes: int) -> None:
+        super().__init__()
+        measured = 15 + detectors
+        self.width = measured + _EMBEDDING
+        self.embedding = nn.Parameter(0.1 * torch.randn(_EMBEDDING, classes))
+        self.register_buffer("familiar", torch.zeros(classes))
+        self.register_buffer("affinity", torch.zeros(classes, classes))
+        self.register_buffer("usual_sides", torch.zeros(2, classes))
+        self.register_buffer("seen", torch.zeros(2, measured, 1))
+        self.measuring = False
+
+    def fit(self, pool: Pool, half_familiar: float) -> None:
+        """``half_familiar`` is the number of objects at which a class is half familiar."""
+        truth = pool.objects
+        objects = truth.labels.bincount(minlength=pool.classes)
+        self.familiar.copy_(trust(objects.double(), half_familiar))
+        shown = self.affinity.new_zeros(pool.image_count, pool.classes)
+        shown[truth.image, truth.labels] = 1
+        images = shown.sum(0)
+        lift = (shown.T @ shown + 10) / (images[:, None] * images / pool.image_count + 10)
+        self.affinity.copy_(lift.log().fill_diagonal_(0) * self.familiar[:, None] * self.familiar)
+        sides = (truth.boxes[:, 2:] - truth.boxes[:, :2]).T.clamp_min(1e-6).log().to(shown.dtype)
+        by_class = torch.zeros_like(self.usual_sides).index_add_(1, truth.labels, sides) / objects.clamp_min(
+            1
+        )
+        self.usual_sides.copy_(torch.lerp(sides.mean(1, keepdim=True).nan_to_num(), by_class, self.familiar))
+
+    def forward(self, pool: Pool, group: Tensor, corners: Tensor, sides: Tensor) -> Tensor:
+        scores, (images, detectors) = pool.scores, pool.present.shape
+        groups = images * pool.classes
+        best = scores.new_zeros(detectors * groups)
+        best = best.scatter_reduce_(0, torch.add(group, pool.source, alpha=groups), scores, "amax")
+        best = best.view(detectors, groups)
+        evidence = best.sum(0).view(images, -1) / pool.present.sum(1, keepdim=True).clamp_min(1)
+        others = evidence.sum(1, keepdim=True) - evidence
+        mass = scores.new_zeros(groups).index_add_(0, group, scores).view(images, -1)
+        classes = torch.stack([others.log1p(), mass.log1p(), evidence @ self.affinity / (others + 0.3)])
+        classes = columns_at(torch.cat([classes.view(3, groups), best]), group)
+
+        if pool.sizes is None:
+            margins = torch.stack([corners[:2], sides])
+            place = torch.zeros_like(margins)
+        else:
+            limits = columns_at(pool.sizes.flip(1).T, pool.image)
+            known = limits.sign()
+            margins = torch.stack([corners[:2], torch.lerp(sides, limits - corners[2:], known.to(sides))])
+            place = margins * (known / limits.clamp_min(1e-6))
+        touching = (margins / sides).clamp(-0.125, 0.125)
+        own_class = columns_at(torch.cat([self.usual_sides, self.embedding * self.familiar]), pool.labels)
+        size = sides.log()
+        measured = torch.cat([size, size - own_class[:2], touching.view(4, -1), place.view(4, -1), classes])
+        measured = measured.to(scores.dtype)
+        if self.measuring:
+            self.seen = torch.stack(measured.aminmax(dim=1, keepdim=True))
+            self.seen[0, 8:12].clamp_(max=0)  # the place on an image of unknown size
+        return torch.cat([measured.clamp(*self.seen.unbind()), own_class[2:]])
+
+
+def trust(objects: Tensor, half: float) -> Tensor:
+    """From 0 to 1 as labelled objects grow, and a half at ``half``."""
+    return objects**2 / (objects**2 + half**2)

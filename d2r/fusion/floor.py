@@ -1,0 +1,29 @@
+"""Dropping the many boxes that are almost never right."""
+
+import torch
+from torch import Tensor
+
+from d2r.pipeline.layout import Layout
+from d2r.pipeline.pool import Pool
+from d2r.pipeline.stage import Stage
+
+
+class Floor(Stage, part="floor"):
+    """The floor under calibrated scores that gives up ``loss`` of the true positives, within ``limits``."""
+
+    loss: float = 0.02
+    limits: tuple[float, float] = (0.002, 0.01)
+
+    def build(self, layout: Layout) -> Layout:
+        self.floor: Tensor
+        self.register_buffer("floor", torch.zeros(()))
+        return layout
+
+    def fit(self, pool: Pool, held_out: Pool) -> None:
+        rising = pool.scores.sort().values
+        expected = rising.double().cumsum(0)
+        if len(rising):
+            self.floor.copy_(rising[(expected < self.loss * expected[-1]).sum()].clamp(*self.limits))
+
+    def forward(self, pool: Pool) -> Pool:
+        return pool.take(pool.scores >= self.floor)

@@ -1,0 +1,131 @@
+"""The default method's ranker: it refines each box from its neighbours, then scores it."""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from d2r.evaluation.protocol import Protocol
+from d2r.features.neighbourhood import Neighbours
+from d2r.features.scene import trust
+from d2r.ops.boxes import clip
+from d2r.pipeline.layout import Layout
+from d2r.pipeline.pool import Pool
+from d2r.pipeline.stage import Plan, Stage
+from d2r.rankers.net_losses import outcome_loss, placement_loss
+from d2r.rankers.refiner import Refined, Refiner
+from d2r.rankers.scorer import Scorer
+
+_NEIGHBOUR_IOU = 0.3
+_COPY_IOU = 0.95  # a box that lands this close to one ahead of it adds nothing
+_MIN_SCORE = 2e-4
+
+
+class NeighbourNet(Stage, part="net"):
+    """Weighted boxes fusion as a differentiable rule, with two small networks that correct it.
+
+    The networks start at zero, decay to zero, and learn more slowly the fewer objects there are, so few labels
+    leave the rule nearly as it is. Scores must be calibrated.
+
+    Attributes:
+        width: of the hidden layers.
+        trusted_objects: the number of objects at which the networks learn at half their rate.
+        familiar_objects: the same for what is learned about one class.
+        spread: let an object's weaker boxes cover its other likely extents, if the protocol has several IoUs.
+        absences: the share of training images from which a detector is withheld.
+    """
+
+    ranks = True
+
+    width: int = 48
+    epochs: int = 8
+    learning_rate: float = 0.01
+    trusted_objects: float = 700.0
+    familiar_objects: float = 50.0
+    spread: bool = True
+    absences: float = 0.1
+
+    def build(self, layout: Layout) -> Layout:
+        asked = {round(value, 6) for value in layout.protocol.thresholds}
+        self.thresholds = tuple(sorted({*asked, *(round(v, 6) for v in Protocol.named("coco").thresholds)}))
+        self.protocol, self.spreads = (
+            replace(layout.protocol, thresholds=self.thresholds),
+            self.spread and len(asked) > 1,
+        )
+        self.refiner = Refiner(layout, self.width)
+        self.scorer = Scorer(self.thresholds, len(layout.columns), self.width * 2 // 3)
+        self.blend: Tensor
+        blend = torch.tensor([(value in asked) / len(asked) for value in self.thresholds])
+        self.register_buffer("blend", blend, persistent=False)
+        return replace(layout, columns=())
+
+    def fit(self, pool: Pool, held_out: Pool) -> None:
+        self.objects_an_image = max(int((~pool.objects.crowd).sum()), 1) / pool.image_count
+        self.refiner.scene.fit(pool, self.familiar_objects)
+        sample = pool.on_images(torch.arange(0, pool.image_count, len(pool) // 50_000 + 1, device="cpu"))
+        if len(sample):
+            parts = self.refiner.scene, self.refiner.correction, self.scorer.correction
+            for part in parts:
+                part.measuring = True
+            self._run(sample)
+            for part in parts:
+                part.measuring = False
+
+    def plan(self, pool: Pool) -> Plan:
+        images = min(max(pool.image_count // 12, 4), 32)
+        rate, steps = self.learning_rate, math.ceil(pool.image_count / images)
+        trusted = float(trust((~pool.objects.crowd).sum().double(), self.trusted_objects))
+
+        def optimizer(parameters: dict[str, nn.Parameter]) -> torch.optim.Optimizer:
+            rule = [value for name, value in parameters.items() if ".rule_" in name]
+            rest = [value for name, value in parameters.items() if ".rule_" not in name]
+            groups = [
+                {"params": rule, "lr": 3 * rate, "weight_decay": 0},
+                # The decay forgets over four epochs, so it weighs more against a small set, as a prior does.
+                {"params": rest, "lr": trusted * rate, "weight_decay": 1 / (4 * steps * rate)},
+            ]
+            return torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)
+
+        return Plan(self.epochs, images, optimizer, anneal=True)
+
+    def forward(self, pool: Pool) -> Pool:
+        if not len(pool):
+            return pool
+        refined, logits, copied = self._run(pool)
+        chances = logits.sigmoid()
+        scores = self.blend @ chances
+        pool = pool.with_(boxes=refined.corners.T, scores=scores, chances=chances.T, features=None)
+        return pool.take((copied < _COPY_IOU) & (scores >= _MIN_SCORE))
+
+    def step(self, pool: Pool) -> tuple[Pool, Tensor | None]:
+        pool = self._with_less_known(pool)
+        if not len(pool):
+            return pool, None
+        refined, logits, copied = self._run(pool, apart=True)
+        boxes = refined.corners.T if pool.sizes is None else clip(refined.corners.T, pool.sizes[pool.image])
+        pool = pool.with_(boxes=boxes, features=None)
+        candidate = torch.ones_like(copied, dtype=torch.bool) if pool.candidate is None else pool.candidate
+        loss = placement_loss(pool.candidates(), refined.votes.detach()[candidate], self.spreads)
+        kept = (candidate & (copied < _COPY_IOU)).nonzero()[:, 0]
+        pool = pool.with_(scores=self.blend @ logits.sigmoid()).take(kept)
+        loss = loss + outcome_loss(logits.index_select(1, kept), pool.outcomes(self.protocol).T)
+        return pool, loss / (self.objects_an_image * pool.image_count)
+
+    def _run(self, pool: Pool, apart: bool = False) -> tuple[Refined, Tensor, Tensor]:
+        """With ``apart``, the loss on the scores cannot move the boxes."""
+        group, extra = pool.group, [] if pool.features is None else [pool.features.T]
+        near = Neighbours.of(pool, group, _NEIGHBOUR_IOU)
+        refined = self.refiner(pool, group, near, extra)
+        scored = refined._replace(corners=refined.corners.detach()) if apart else refined
+        return refined, *self.scorer(scored, near, pool.candidate, extra)
+
+    def _with_less_known(self, pool: Pool) -> Pool:
+        """Withhold a detector, or the size, from some images, as a caller may."""
+        images, detectors = pool.present.shape
+        chance = torch.rand(3, images, 1, device=pool.present.device)
+        if pool.sizes is not None:
+            pool = pool.with_(sizes=pool.sizes * (chance[2] >= self.absences))
+        withheld = (chance[0] * detectors).long() == torch.arange(detectors, device=chance.device)
+        withheld &= (chance[1] < self.absences) & (pool.present.sum(1, keepdim=True) > 1)
+        return pool.with_(present=pool.present & ~withheld).take(~withheld[pool.image, pool.source])

@@ -1,0 +1,64 @@
+"""The second half of the default method: the chance that a refined box is a true positive."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from d2r.features.neighbourhood import Neighbours
+from d2r.rankers.correction import Correction
+from d2r.rankers.refiner import MESSAGES, Refined
+
+
+class Scorer(nn.Module):
+    """The rule takes the detectors' vote, and marks a box down if it has landed on one that is ahead of it.
+
+    The network corrects that for each IoU threshold. It is trained on the outcomes of greedy matching, so it
+    learns duplicate removal.
+    """
+
+    def __init__(self, thresholds: Sequence[float], extra: int, width: int) -> None:
+        super().__init__()
+        self.correction = Correction(14 + MESSAGES + extra, width, len(thresholds) + 1)
+        self.rule_level = nn.Parameter(4.35 - 6.7 * torch.tensor(thresholds)[:, None])
+        self.rule_shape = nn.Parameter(torch.tensor([0.0, 4.0, 7.6]))
+        self.rule_extra = nn.Parameter(torch.zeros(1, extra))
+
+    def forward(
+        self, refined: Refined, near: Neighbours, candidate: Tensor | None, extra: list[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """(T, N) logits, and (N,) each box's largest IoU with a neighbour that is ahead of it."""
+        slope, penalty, edge = self.rule_shape.unbind()
+        offsets, iou, _ = near.seen_from(refined.corners)
+        covered = iou * (near.ahead if candidate is None else near.ahead * candidate[near.rows])
+        squared, backed = covered.square(), covered * near.scores
+        # A soft choice of the neighbour with the best claim, so that rounding cannot make scores jump.
+        claim = squared.square() * near.scores
+        claim = (claim / (claim.amax(0) + 1e-12)).square().square()
+        claim = claim / (claim.sum(0) + 1e-9)
+        behind = (iou - covered) * near.scores
+        sums = torch.stack(
+            [claim * covered, claim * near.logits, claim * backed, backed, backed * squared, behind]
+        ).sum(1)
+        copied = covered.amax(0, keepdim=True)
+        gaps = (offsets.abs() * claim).sum(1)
+        out = self.correction(
+            torch.cat(
+                [
+                    sums,
+                    gaps,
+                    copied,
+                    copied.square().square().square(),
+                    refined.logits,
+                    refined.messages,
+                    *extra,
+                ]
+            )
+        )
+        vote = refined.logits[1]
+        shared = (
+            torch.addcmul(out[-1] + vote, vote, slope, value=0.3) - penalty * (12 * sums[0] - edge).sigmoid()
+        )
+        if extra:
+            shared = torch.addmm(shared, self.rule_extra, extra[0])
+        return out[:-1] + shared + self.rule_level, copied[0]
