@@ -17,16 +17,13 @@ def run(args: argparse.Namespace) -> None:
     fit_truth, truth = truth.subset(truth.images.ids[:half]), truth.subset(truth.images.ids[half:])
     to_fit, found = ({name: found[name].on(side.images) for name in found} for side in (fit_truth, truth))
     shared: dict[str, Any] = {"seed": args.seed, "device": args.device, "progress": False}
-    print(f"Fitting on {half} images, then scoring on the other {half}.\n", flush=True)
+    print(f"Fitting on {half} images, then scoring on the other {half}.", flush=True)
+    rows = {f"detector {name}": boxes for name, boxes in found.items()}
+    rows["WBF, tuned"] = d2r.fit(to_fit, fit_truth, "wbf", hold_out=0, **shared)(found)
+    rows["d2r"] = d2r.fit(to_fit, fit_truth, **shared)(found)
 
-    print(f"{'':<22}{'COCO AP':>8}{'AP50':>8}")
-
-    def show(name: str, boxes: d2r.Detections) -> None:
+    print(f"\n{'':<22}{'COCO AP':>8}{'AP50':>8}")
+    for name, boxes in rows.items():
         result = d2r.evaluate(boxes, truth)
-        print(f"{name:<22}{100 * result.mAP:8.2f}{100 * result['AP50']:8.2f}", flush=True)
-
-    for name, boxes in found.items():
-        show(f"detector {name}", boxes)
-    show("WBF, tuned", d2r.fit(to_fit, fit_truth, "wbf", hold_out=0, **shared)(found))
-    show("d2r", d2r.fit(to_fit, fit_truth, **shared)(found))
+        print(f"{name:<22}{100 * result.mAP:8.2f}{100 * result['AP50']:8.2f}")
     print("\nOn your own detectors' files: d2r compare a.json b.json --truth truth.json")

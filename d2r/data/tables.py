@@ -45,6 +45,8 @@ class BoxTable:
         for name in ("boxes", "labels", "image"):
             if not isinstance(column := getattr(self, name), Tensor):
                 raise InputError(f"{name} must be a tensor, not {type(column).__name__}; or use from_list")
+            if name != "boxes" and column.numel() and (column.ndim != 1 or column.is_floating_point()):
+                raise InputError(f"{name} must be (N,) integers, not {tuple(column.shape)} {column.dtype}")
         if self.boxes.ndim != 2 or self.boxes.shape[1] != 4:
             raise InputError(f"boxes must have shape (N, 4), not {tuple(self.boxes.shape)}")
         for name, column in self.columns().items():

@@ -56,6 +56,8 @@ class Fuser(nn.Module):
         for stage in stages:
             layout = stage.build(layout)
         self.stages = cast(Sequence[Stage], nn.ModuleList(stages))
+        # Walking the modules on every call would cost as much as ten operators.
+        self._weights = [module._parameters for module in self.modules() if module._parameters]
 
     @property
     def classes(self) -> dict[int, str]:
@@ -135,7 +137,8 @@ class Fuser(nn.Module):
         """What the first stage gets, the rows that it came from and, for ``Detections``, their images."""
         check_names(found, self.sources)
         given = gather(found, images, image_sizes)
-        return *self._pool(given, range(given.count)), given.listed
+        joined = given.join(self.intake, range(given.count))
+        return self._pool(given, range(given.count), joined), joined, given.listed
 
     def threshold(self, precision: float, iou: float | None = None) -> OperatingPoint:
         """The ``min_score`` that reached ``precision`` on the held-out images, and its recall there.
@@ -211,17 +214,21 @@ class Fuser(nn.Module):
                 raise InputError("only the net method gives the probability at a chosen IoU")
             raise InputError(f"this fuser knows IoU {known[0]:g} to {known[-1]:g}; fit with iou={iou:g}")
 
-    def _pool(self, given: Given, slab: range) -> tuple[Pool, Joined]:
-        intake, dtype = self.intake, self.operating_points.scores.dtype
-        joined = given.join(intake, slab)
-        pool = intake.forward(joined, dtype)
+    def _pool(self, given: Given, slab: range, joined: Joined) -> Pool:
+        dtype = self.operating_points.scores.dtype
+        pool = self.intake.forward(joined, dtype)
         if given.sizes is not None:
             pool.sizes = given.sizes[slab.start : slab.stop].to(pool.scores)
         if given.pixels is not None:
             pool.pixels = given.pixels[slab.start : slab.stop]
         if (proposals := self.proposal_intake) is not None:
             pool.proposals = proposals.forward(given.join(proposals, slab), dtype)
-        return pool, joined
+        return pool
+
+    def _may_need_gradients(self, given: Given, joined: Joined) -> bool:
+        tracked = [joined.boxes, joined.scores, *(weight for own in self._weights for weight in own.values())]
+        other_inputs = given.pixels is not None or bool(self.layout.proposals)
+        return other_inputs or any(tensor is not None and tensor.requires_grad for tensor in tracked)
 
     def _fuse(self, given: Given, *options: Any) -> dict[str, Tensor]:
         slabs = given.slabs()
@@ -240,11 +247,17 @@ class Fuser(nn.Module):
         min_score: float | None = None,
         max_detections: int | None = None,
     ) -> dict[str, Tensor]:
-        pool, joined = self._pool(given, slab)
-        if len(pool):
-            pool = run_stages(self.stages, pool).candidates()
-        scores = pool.scores if iou is None or not len(pool) else chance_at(pool, self.chance_thresholds, iou)
-        rows = _best(scores, pool.image, len(slab), min_score, max_detections)
+        joined = given.join(self.intake, slab)
+        # Inference mode makes every operator call cheaper. The outputs are gathered outside it, so that
+        # they are ordinary tensors.
+        with nullcontext() if self._may_need_gradients(given, joined) else torch.inference_mode():
+            pool = self._pool(given, slab, joined)
+            if len(pool):
+                pool = run_stages(self.stages, pool).candidates()
+            scores = (
+                pool.scores if iou is None or not len(pool) else chance_at(pool, self.chance_thresholds, iou)
+            )
+            rows = _best(scores, pool.image, len(slab), min_score, max_detections)
         image, origin = pool.image.index_select(0, rows), pool.origin.index_select(0, rows)
         boxes = pool.boxes.index_select(0, rows) if refine else joined.boxes[origin].to(pool.boxes.dtype)
         return {

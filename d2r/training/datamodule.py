@@ -77,6 +77,16 @@ class FusionDataModule(LightningDataModule):
             raise InputError("testing needs test_truth: labelled images that the fit has not seen")
         return self._test_truth
 
+    def without_test_images(self) -> dict[str, Detections]:
+        """The sources, less the boxes that are there for the test and so need no note that they go unused."""
+        if self._test_truth is None:
+            return self.found
+        tested, fitted = self._test_truth.images, self.truth.images
+        spare = {
+            n: (tested.locate(t.images) >= 0) & (fitted.locate(t.images) < 0) for n, t in self.found.items()
+        }
+        return {n: t.on(t.images.take((~spare[n]).nonzero()[:, 0])) for n, t in self.found.items()}
+
     def serve(self, fit: Pool, held_out: Pool, images_per_batch: int | None) -> None:
         """Take the two parts as the stages that need no gradient left them, so those run only once."""
         self.fit_pool, self.held_out_pool, self.images_per_batch = fit, held_out, images_per_batch

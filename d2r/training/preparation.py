@@ -24,7 +24,9 @@ def prepare(
     Returns:
         The fuser, how many of its stages are done, and the plan for the others.
     """
-    layout, class_names = survey(data.found, data.truth, protocol, data.proposals, data.context)
+    layout, class_names = survey(
+        data.without_test_images(), data.truth, protocol, data.proposals, data.context
+    )
     fuser = Fuser(layout, deepcopy(list(stages)), class_names).to(device)
     whole = fuser.pool(data.found, data.truth.images)[0]
     whole = whole.with_(truth=indexed_truth(data.truth, layout.classes).to(device))

@@ -64,6 +64,22 @@ def test_fit_takes_a_config_and_options_and_prints_its_table(run):
     assert {"floor": 0.001, "threshold": 0.6}.items() <= fuser.stages[0].settings().items()
 
 
+def test_a_backbone_reads_the_image_folder_at_fit_and_fuse_time(run):
+    from PIL import Image
+    from torchvision.models import squeezenet1_1
+
+    torch.save(squeezenet1_1().state_dict(), "squeezenet1_1.pth")
+    Path("pictures").mkdir()
+    Path("few.txt").write_text("\n".join(ids := [f"{number:04}" for number in range(1, 7)]))
+    for name in ids:
+        Image.effect_noise((640, 640), 50).save(f"pictures/{name}.jpg")
+    shared, method = "keen.json --split few.txt", "--backbone squeezenet1_1.pth --option epochs=1"
+    run(f"fit {shared} --truth truth.json --images pictures {method} --out cnn.d2r")
+    assert "cnn" in repr(d2r.Fuser.load("cnn.d2r"))
+    run(f"fuse cnn.d2r {shared} --images pictures --out cnn.json")
+    assert "--images" in run(f"fuse cnn.d2r {shared} --out cnn.json", 1).err
+
+
 def test_the_cuts_of_fuse(run):
     everything, lowest = fused(run, SOURCES), d2r.Fuser.load("fuser.d2r").threshold(0.9).min_score
     assert fused(run, f"{SOURCES} --min-score 0.3") == [r for r in everything if r["score"] >= 0.3]

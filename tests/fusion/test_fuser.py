@@ -2,6 +2,7 @@ import copy
 import json
 import logging
 import pickle
+from dataclasses import replace
 
 import pytest
 import safetensors.torch
@@ -216,6 +217,14 @@ def test_gradcheck(fitted):
     assert len(fuse(*inputs)[0]) and torch.autograd.gradcheck(fuse, inputs, atol=1e-4, fast_mode=True)
 
 
+def test_outputs_are_ordinary_tensors_and_unfrozen_weights_get_gradients(fitted, results):
+    for options in ({}, {"refine": False, "image_sizes": [(500, 500)] * 6}):
+        assert not any(column.is_inference() for column in fitted(results, **options)[0].values())
+    fuser = copy.deepcopy(fitted).requires_grad_(True)
+    fuser(results)[0]["scores"].sum().backward()
+    assert any(weight.grad is not None and weight.grad.any() for weight in fuser.parameters())
+
+
 def test_saving_and_pickling_keep_everything(fitted, results, tmp_path):
     fitted.save(tmp_path / "a.d2r")
     loaded = d2r.Fuser.load(tmp_path / "a.d2r")
@@ -253,3 +262,50 @@ def test_other_files_are_refused(fitted, tmp_path):
 def test_context_sources_are_never_output(simulated, results):
     fuser = d2r.fit(*simulated, [Suppress()], context=["keen"], progress=False)
     assert set(torch.cat([result["source"] for result in fuser(results)]).tolist()) == {1, 2}
+
+
+def test_proposals_may_be_bare_boxes(simulated):
+    found, truth = simulated
+    keen = found["keen"]
+    regions = replace(
+        keen, scores=torch.ones(len(keen)), labels=torch.full_like(keen.labels, -1), classes=d2r.Classes()
+    )
+    fuser = d2r.fit(
+        {"sharp": found["sharp"], "regions": regions},
+        truth,
+        "detect2rank",
+        proposals=["regions"],
+        progress=False,
+    )
+    bare = {
+        "sharp": found["sharp"].to_list(),
+        "regions": [result["boxes"].numpy() for result in regions.to_list()],
+    }
+    expected = fuser({"sharp": found["sharp"], "regions": regions}).scores
+    assert_close(torch.cat([r["scores"] for r in fuser(bare, image_sizes=truth.images.sizes)]), expected)
+    assert (
+        not fuser({"sharp": found["sharp"], "regions": regions.take(slice(0))})
+        .scores[:20]
+        .equal(expected[:20])
+    )
+
+
+def test_limits_are_refused(fitted, simulated, results):
+    many = {
+        name: column[:1].expand(1_000_001, *column.shape[1:]) for name, column in results["keen"][0].items()
+    }
+    with pytest.raises(InputError, match="image 0 has 1,000,001 boxes; the limit is 1,000,000"):
+        fitted({"keen": [many], "sharp": None, "shifted": None})
+    with pytest.raises(InputError, match="257 sources; the limit is 256"):
+        d2r.fit({str(number): simulated[0]["keen"] for number in range(257)}, simulated[1])
+
+
+def test_a_table_refuses_malformed_columns(simulated):
+    table = simulated[0]["keen"]
+    for name, column in (
+        ("labels", table.labels.float()),
+        ("boxes", table.boxes.numpy()),
+        ("scores", table.scores[1:]),
+    ):
+        with pytest.raises(InputError, match=name):
+            replace(table, **{name: column})

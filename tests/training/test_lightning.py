@@ -104,12 +104,12 @@ def test_two_processes_agree_with_one(tmp_path):
     script = Path(__file__).with_name("two_processes.py")
     done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr[-3000:]
-    ranks = [json.loads((tmp_path / f"rank-{rank}.json").read_text()) for rank in (0, 1)]
-    alone = ranks[0].pop("alone")
-    assert ranks[0]["figures"] == ranks[1]["figures"]
-    assert sorted(ranks[0]["trained on"] + ranks[1]["trained on"]) == alone["trained on"]
-    assert ranks[0]["trained on"] and ranks[1]["trained on"]
-    for method, figures in ranks[0]["figures"].items():
-        assert figures["same weights"] == pytest.approx(figures["two processes"], abs=1e-6), method
-        assert figures["two processes"]["test_mAP"] == pytest.approx(alone[method], abs=0.003), method
-        assert figures["predictions are equal"], method
+    first, second = (json.loads((tmp_path / f"rank-{rank}.json").read_text()) for rank in (0, 1))
+    for method, figures in first.items():
+        for rank in (figures, second[method]):
+            assert rank["two processes"] == pytest.approx(figures["same weights"], abs=1e-6), method
+            assert rank["same predictions"] == [True, True], method
+            assert rank["unseen"] == pytest.approx(figures["alone"]["unseen"], abs=0.003), method
+    shards = list(zip(first["net"]["batches"], second["net"]["batches"], strict=True))
+    assert [mine + (other or []) for mine, other in shards] == first["net"]["alone"]["batches"]
+    assert [other is None for _, other in shards] == [False] * 8 + [True]
