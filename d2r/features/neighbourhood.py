@@ -12,14 +12,13 @@ from d2r.ops.graph import overlaps
 from d2r.ops.neighbours import Strongest
 from d2r.pipeline.pool import Pool
 
+# Adding a Python number costs as much as three operators, which shows when a call has one image.
+ONE, _MARGIN, _TOP = torch.tensor([1.0, 1e-4, 1.0001], device="cpu").unbind()
+
 
 def bounded_logit(chances: Tensor) -> Tensor:
-    return chances.logit(1e-4)
-
-
-def columns_at(table: Tensor, index: Tensor) -> Tensor:
-    """``table[:, index]`` for a (K, M) table and an (N,) index, by the operator that is quickest."""
-    return table.gather(1, index.expand(table.shape[0], -1))
+    """Finite at 0 and 1 without tying their neighbours; on few values also far quicker than ``logit``."""
+    return ((chances + _MARGIN) / (_TOP - chances)).log()
 
 
 class Neighbours(NamedTuple):
@@ -53,13 +52,13 @@ class Neighbours(NamedTuple):
         ahead = torch.where(earlier, scores >= own, scores > own).to(own.dtype)
         return cls(rows, found, scores, bounded_logit(scores), ahead)
 
-    def seen_from(self, corners: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """For (4, N) boxes: the (4, S, N) offsets in units of the box's sides, (S, N) IoU, and (2, N) sides."""
+    def seen_from(self, corners: Tensor, sides: Tensor) -> tuple[Tensor, Tensor]:
+        """For (2, 2, N) corners and (2, N) sides: (4, S, N) offsets in units of the sides, and (S, N) IoU."""
         kinds, size = self.rows.shape
-        sides = corners[2:] - corners[:2]
-        theirs = columns_at(corners, self.rows.view(-1)).view(2, 2, kinds, size)
-        offsets = ((theirs - corners.view(2, 2, 1, size)) / sides[:, None]).to(self.scores.dtype)
-        low, high = offsets.unbind()
-        shared = torch.mul(*(high.clamp(max=0) - low.relu() + 1).relu().unbind())
-        union = torch.mul(*(high - low + 1).unbind()) - shared + 1
-        return offsets.view(4, kinds, size), shared / union * self.found, sides
+        theirs = corners.view(4, size).index_select(1, self.rows.view(-1)).view(2, 2, kinds, size)
+        offsets = ((theirs - corners.unsqueeze(2)) / sides.unsqueeze(1)).to(self.scores.dtype)
+        low, high = offsets.unbind()  # in these units the box itself is the unit square
+        high = high + ONE
+        shared = torch.mul(*(high.clamp_max(1) - low.relu()).relu().unbind())
+        union = torch.mul(*(high - low).unbind()) - shared + ONE
+        return offsets.view(4, kinds, size), shared / union * self.found

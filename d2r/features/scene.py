@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor, nn
 
-from d2r.features.neighbourhood import columns_at
 from d2r.pipeline.pool import Pool
 
 _EMBEDDING = 6
@@ -50,35 +49,40 @@ class Scene(nn.Module):
         )
         self.usual_sides.copy_(torch.lerp(sides.mean(1, keepdim=True).nan_to_num(), by_class, self.familiar))
 
-    def forward(self, pool: Pool, group: Tensor, corners: Tensor, sides: Tensor) -> Tensor:
+    def forward(self, pool: Pool, group: Tensor, corners: Tensor, sides: Tensor) -> tuple[Tensor, Tensor]:
+        """For (2, 2, N) corners and (2, N) sides: the measured columns, and the class's embedding."""
         scores, (images, detectors) = pool.scores, pool.present.shape
         groups = images * pool.classes
         best = scores.new_zeros(detectors * groups)
         best = best.scatter_reduce_(0, torch.add(group, pool.source, alpha=groups), scores, "amax")
-        best = best.view(detectors, groups)
-        evidence = best.sum(0).view(images, -1) / pool.present.sum(1, keepdim=True).clamp_min(1)
+        best = best.view(detectors, images, -1)
+        evidence = best.sum(0) / pool.present.sum(1, keepdim=True).clamp_min(1)
         others = evidence.sum(1, keepdim=True) - evidence
         mass = scores.new_zeros(groups).index_add_(0, group, scores).view(images, -1)
-        classes = torch.stack([others.log1p(), mass.log1p(), evidence @ self.affinity / (others + 0.3)])
-        classes = columns_at(torch.cat([classes.view(3, groups), best]), group)
+        company = evidence.mm(self.affinity) / others.clamp_min(0.5)
+        classes = torch.cat([torch.stack([others.log1p(), mass.log1p(), company]), best])
+        classes = classes.view(-1, groups).index_select(1, group)
 
+        low, high = corners.unbind()
         if pool.sizes is None:
-            margins = torch.stack([corners[:2], sides])
+            margins = torch.stack([low, sides])
             place = torch.zeros_like(margins)
         else:
-            limits = columns_at(pool.sizes.flip(1).T, pool.image)
+            limits = pool.sizes.flip(1).T.index_select(1, pool.image)
             known = limits.sign()
-            margins = torch.stack([corners[:2], torch.lerp(sides, limits - corners[2:], known.to(sides))])
+            margins = torch.stack([low, torch.lerp(sides, limits - high, known.to(sides))])
             place = margins * (known / limits.clamp_min(1e-6))
-        touching = (margins / sides).clamp(-0.125, 0.125)
-        own_class = columns_at(torch.cat([self.usual_sides, self.embedding * self.familiar]), pool.labels)
-        size = sides.log()
-        measured = torch.cat([size, size - own_class[:2], touching.view(4, -1), place.view(4, -1), classes])
-        measured = measured.to(scores.dtype)
+        touching, size = (margins / sides).clamp(-0.125, 0.125), sides.log()
+        unusual = size - self.usual_sides.index_select(1, pool.labels)
+        measured = torch.cat([size, unusual, touching.view(4, -1), place.view(4, -1), classes]).to(
+            scores.dtype
+        )
         if self.measuring:
             self.seen = torch.stack(measured.aminmax(dim=1, keepdim=True))
             self.seen[0, 8:12].clamp_(max=0)  # the place on an image of unknown size
-        return torch.cat([measured.clamp(*self.seen.unbind()), own_class[2:]])
+        return measured.clamp(*self.seen.unbind()), (self.embedding * self.familiar).index_select(
+            1, pool.labels
+        )
 
 
 def trust(objects: Tensor, half: float) -> Tensor:

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from d2r.evaluation.protocol import Protocol
+from d2r.features.neighbourhood import bounded_logit
 from d2r.pipeline.layout import Layout
 from d2r.pipeline.pool import Pool
 from d2r.pipeline.stage import Stage
@@ -58,8 +59,7 @@ class Calibrate(Stage, part="calibrate"):
         return pool.take(pool.scores >= self.floor) if self.floor else pool
 
     def _input(self, pool: Pool) -> Tensor:
-        # Squeezing keeps scores of exactly 0 and 1 finite without tying their neighbours.
-        logit = (pool.scores * 0.9998 + 0.0001).logit(1e-6)
+        logit = bounded_logit(pool.scores.clamp(0, 1))
         return torch.where(self.logit.index_select(0, pool.source), logit, pool.scores)
 
     def _own_outcomes(self, pool: Pool) -> Tensor:

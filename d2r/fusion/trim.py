@@ -37,7 +37,7 @@ class Trim(Stage, part="trim"):
 
     def forward(self, pool: Pool) -> Pool:
         keep = pool.scores >= self.floor.index_select(0, pool.source)
-        if len(pool) > self.cap.min():
+        if len(pool) > min(self.cap.tolist()):
             result = torch.add(pool.source, pool.image, alpha=len(self.cap))
             cap = self.cap.index_select(0, pool.source)
             if (result.bincount().index_select(0, result) > cap).any():

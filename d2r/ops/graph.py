@@ -27,7 +27,7 @@ class Pairs(NamedTuple):
     iou: Tensor
 
     def where(self, mask: Tensor) -> "Pairs":
-        rows = mask.nonzero()[:, 0]
+        rows = mask.nonzero().view(-1)
         return Pairs(*(column.index_select(0, rows) for column in self))
 
 
@@ -41,7 +41,7 @@ def overlaps(boxes: Tensor, group: Tensor, above: float = 0.0) -> Iterator[Pairs
     boxes = at_least_float32(boxes.detach())
     areas = area(boxes)
     if len(boxes) <= _FEW_BOXES:
-        first, second = (group[:, None] == group).triu_(1).nonzero().unbind(1)
+        first, second = (group.unsqueeze(1) == group).triu_(1).nonzero().unbind(1)
         yield _measure(boxes, areas, first, boxes, areas, second, above)
         return
     rows, count = _sweep(boxes, group, above)

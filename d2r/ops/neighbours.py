@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-_ROW_BITS = (1 << 32) - 1
+_ROW_BITS = torch.tensor((1 << 32) - 1, device="cpu")
 
 
 class Strongest:

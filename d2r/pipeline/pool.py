@@ -77,7 +77,7 @@ class Pool:
     def take(self, rows: Tensor) -> "Pool":
         """The boxes at (K,) rows, which must keep the images in order, or under an (N,) mask."""
         if rows.dtype == torch.bool:
-            rows = rows.nonzero()[:, 0]
+            rows = rows.nonzero().view(-1)
         columns = self.__dict__
         return self.with_(**{n: columns[n].index_select(0, rows) for n in _ROWS if columns[n] is not None})
 

@@ -5,27 +5,35 @@ from torch import Tensor, nn
 
 
 class Correction(nn.Module):
-    """Two hidden layers over standardised inputs: (inputs, N) -> (outputs, N)."""
+    """Two hidden layers over standardised inputs: (inputs, N) -> (outputs, N).
 
-    mean: Tensor
-    spread: Tensor
+    While ``measuring``, a call sets the standardisation from its input.
+    """
+
+    scale: Tensor
+    offset: Tensor
 
     def __init__(self, inputs: int, width: int, outputs: int) -> None:
         super().__init__()
-        self.first, self.second = nn.Linear(inputs, width), nn.Linear(width, width)
-        self.last = nn.Linear(width, outputs)
-        nn.init.zeros_(self.last.weight)
-        nn.init.zeros_(self.last.bias)
-        self.register_buffer("mean", torch.zeros(inputs))
-        self.register_buffer("spread", torch.ones(inputs))
+        self.first, self.first_bias = _uniform(width, inputs, inputs), _uniform(width, 1, inputs)
+        self.second, self.second_bias = _uniform(width, width, width), _uniform(width, 1, width)
+        self.last, self.last_bias = (
+            nn.Parameter(torch.zeros(outputs, width)),
+            nn.Parameter(torch.zeros(outputs, 1)),
+        )
+        self.register_buffer("scale", torch.ones(inputs, 1))
+        self.register_buffer("offset", torch.zeros(inputs, 1))
         self.measuring = False
 
     def forward(self, x: Tensor) -> Tensor:
         if self.measuring:
-            spread, self.mean = torch.std_mean(x, 1, correction=0)
-            self.spread = torch.where(spread > 0, spread + 0.05, 1)
-        first, second, last = self.first, self.second, self.last
-        weight = first.weight / self.spread  # standardising the weights spares two passes over x
-        x = torch.addmm(torch.addmv(first.bias, weight, self.mean, alpha=-1)[:, None], weight, x).relu_()
-        x = torch.addmm(second.bias[:, None], second.weight, x).relu_()
-        return torch.addmm(last.bias[:, None], last.weight, x)
+            spread, mean = torch.std_mean(x, 1, correction=0, keepdim=True)
+            self.scale = 1 / torch.where(spread > 0, spread + 0.05, 1)
+            self.offset = -mean * self.scale
+        x = torch.addmm(self.first_bias, self.first, torch.addcmul(self.offset, x, self.scale)).relu_()
+        x = torch.addmm(self.second_bias, self.second, x).relu_()
+        return torch.addmm(self.last_bias, self.last, x)
+
+
+def _uniform(rows: int, columns: int, inputs: int) -> nn.Parameter:
+    return nn.Parameter(torch.empty(rows, columns).uniform_(-(inputs**-0.5), inputs**-0.5))

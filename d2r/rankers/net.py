@@ -95,7 +95,7 @@ class NeighbourNet(Stage, part="net"):
         refined, logits, copied = self._run(pool)
         chances = logits.sigmoid()
         scores = self.blend @ chances
-        pool = pool.with_(boxes=refined.corners.T, scores=scores, chances=chances.T, features=None)
+        pool = pool.with_(boxes=refined.boxes, scores=scores, chances=chances.T, features=None)
         return pool.take((copied < _COPY_IOU) & (scores >= _MIN_SCORE))
 
     def step(self, pool: Pool) -> tuple[Pool, Tensor | None]:
@@ -103,7 +103,7 @@ class NeighbourNet(Stage, part="net"):
         if not len(pool):
             return pool, None
         refined, logits, copied = self._run(pool, apart=True)
-        boxes = refined.corners.T if pool.sizes is None else clip(refined.corners.T, pool.sizes[pool.image])
+        boxes = refined.boxes if pool.sizes is None else clip(refined.boxes, pool.sizes[pool.image])
         pool = pool.with_(boxes=boxes, features=None)
         candidate = torch.ones_like(copied, dtype=torch.bool) if pool.candidate is None else pool.candidate
         loss = placement_loss(pool.candidates(), refined.votes.detach()[candidate], self.spreads)
@@ -116,9 +116,9 @@ class NeighbourNet(Stage, part="net"):
         """With ``apart``, the loss on the scores cannot move the boxes."""
         group, extra = pool.group, [] if pool.features is None else [pool.features.T]
         near = Neighbours.of(pool, group, _NEIGHBOUR_IOU)
-        refined = self.refiner(pool, group, near, extra)
+        refined = self.refiner.forward(pool, group, near, extra)
         scored = refined._replace(corners=refined.corners.detach()) if apart else refined
-        return refined, *self.scorer(scored, near, pool.candidate, extra)
+        return refined, *self.scorer.forward(scored, near, pool.candidate, extra)
 
     def _with_less_known(self, pool: Pool) -> Pool:
         """Withhold a detector, or the size, from some images, as a caller may."""

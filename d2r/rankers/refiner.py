@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from d2r.features.neighbourhood import Neighbours, bounded_logit, columns_at
+from d2r.features.neighbourhood import ONE, Neighbours, bounded_logit
 from d2r.features.scene import Scene
 from d2r.pipeline.layout import Layout
 from d2r.pipeline.pool import Pool
@@ -15,12 +15,16 @@ MESSAGES = 6
 
 
 class Refined(NamedTuple):
-    """(4, N) corners, (N,) the detectors' mean vote, (2, N) the logits of score and vote, (MESSAGES, N)."""
+    """(2, 2, N) corners, (N,) the detectors' mean vote, (2, N) logits of score and vote, and messages."""
 
     corners: Tensor
     votes: Tensor
     logits: Tensor
     messages: Tensor
+
+    @property
+    def boxes(self) -> Tensor:
+        return self.corners.view(4, -1).T
 
 
 class Refiner(nn.Module):
@@ -38,12 +42,13 @@ class Refiner(nn.Module):
         detectors, classes = len(layout.detectors), len(layout.classes)
         self.scene = Scene(detectors, classes)
         inputs = 10 * detectors + self.scene.width + 5 + len(layout.columns)
-        self.correction = Correction(inputs, width, 4 * detectors + 8 + MESSAGES)
+        self.outputs = [4 * detectors, 4, 4, MESSAGES]
+        self.correction = Correction(inputs, width, sum(self.outputs))
         self.class_shift = nn.Parameter(torch.zeros(4, detectors, classes))
         self.rule_shift = nn.Parameter(torch.zeros(4, detectors, 1))
-        self.rule_weight = nn.Parameter(torch.zeros(4, detectors, 1))
+        self.rule_weight = nn.Parameter(torch.zeros(4, detectors))
         self.rule_say = nn.Parameter(torch.zeros(detectors, 1))
-        self.rule_shape = nn.Parameter(torch.tensor([6.6, 6.4, 1.2]))
+        self.rule_shape = nn.Parameter(torch.tensor([-6.6, -6.4, 1.2]))
         self.register_buffer("knows", torch.tensor(layout.knows()).T.float().contiguous(), persistent=False)
         self.register_buffer("steps", torch.arange(3.0)[:, None], persistent=False)
         # No side moves in by half the box, so that no box turns inside out.
@@ -51,51 +56,46 @@ class Refiner(nn.Module):
         self.register_buffer("reach", reach[..., None], persistent=False)
 
     def forward(self, pool: Pool, group: Tensor, near: Neighbours, extra: list[Tensor]) -> Refined:
-        scores, scene = pool.scores, self.scene
+        scores, scene, by_detector = pool.scores, self.scene, self.rule_weight
         vote_edge, mean_edge, power = self.rule_shape.unbind()
-        shifts = torch.addcmul(0.3 * self.rule_shift, self.class_shift, scene.familiar).view(4, -1)
-        shift = columns_at(shifts, torch.add(pool.labels, pool.source, alpha=pool.classes))
-        corners = pool.boxes.T.contiguous()
-        corners = _moved(corners, (0.1 * shift).clamp(-0.4, 0.4), corners[2:] - corners[:2])
-        offsets, iou, sides = near.seen_from(corners)
+        shifts = torch.add(self.class_shift * scene.familiar, self.rule_shift, alpha=0.3).clamp(-4, 4)
+        shift = shifts.view(4, -1).index_select(1, torch.add(pool.labels, pool.source, alpha=pool.classes))
+        corners = pool.boxes.T.contiguous().view(2, 2, -1)
+        corners = torch.addcmul(corners, shift.view(2, 2, -1), sides_of(corners), value=0.1)
+        sides = sides_of(corners)
+        offsets, iou = near.seen_from(corners, sides)
 
         # A detector that was not run, or lacks the class, has no say.
-        own = torch.zeros_like(iou).scatter_(0, pool.source[None], 1)
-        heard = torch.maximum(
-            columns_at(self.knows, pool.labels) * columns_at(pool.present.T, pool.image), own
-        )
-        say, steep = self.rule_say.exp() * heard, 12 * iou
-        votes = (say * torch.lerp(near.scores * (steep - vote_edge).sigmoid(), scores, own)).sum(0) / say.sum(
-            0
-        )
+        own = torch.zeros_like(iou).scatter_(0, pool.source.unsqueeze(0), 1)
+        run = pool.present.T.to(own.dtype).index_select(1, pool.image)
+        heard = torch.maximum(self.knows.index_select(1, pool.labels) * run, own)
+        say = self.rule_say.exp() * heard
+        votes = (say * torch.lerp(near.scores * gate(iou, vote_edge), scores, own)).sum(0) / say.sum(0)
         logits = bounded_logit(torch.stack([scores, votes]))
 
-        rank = ((near.ahead * (iou > 0.5)).sum(0) - self.steps).clamp(0, 1)
-        around = [
-            offsets.clamp(-0.5, 0.5).flatten(0, 1),
-            iou,
-            iou.square().square(),
-            iou * near.scores,
-            near.logits,
-        ]
-        out = self.correction(
-            torch.cat([*around, own, heard, scene(pool, group, corners, sides), rank, logits, *extra])
-        )
-        near_weight, own_weight, residual, messages = out.split_with_sizes(
-            [len(out) - 8 - MESSAGES, 4, 4, MESSAGES]
-        )
+        rank = ((near.ahead * iou.round()).sum(0) - self.steps).clamp(0, 1)
+        clipped = offsets.clamp(-0.5, 0.5).flatten(0, 1)
+        around = [clipped, iou, iou.square().square(), iou * near.scores, near.logits]
+        itself = [own, heard, *scene.forward(pool, group, corners, sides), rank, logits]
+        out = self.correction.forward(torch.cat([*around, *itself, *extra]))
+        near_weight, own_weight, residual, messages = out.split_with_sizes(self.outputs)
 
         # Weights are relative to the box's own, so that it needs no slot beside its neighbours.
-        own_weight = torch.addmm(own_weight, self.rule_weight[..., 0], own)
-        by_rule = torch.addcmul(iou - 1, ((near.scores + 1e-9) / scores).log(), power, value=0.5).exp()
-        by_rule = by_rule * (steep - mean_edge).sigmoid() * near.found
-        weight = (near_weight.view_as(offsets) + self.rule_weight - own_weight[:, None]).clamp(
-            max=20
-        ).exp() * by_rule
-        move = torch.add((weight * offsets).sum(1) / (weight.sum(1) + 1), residual, alpha=0.1)
-        return Refined(_moved(corners, move.clamp(*self.reach.unbind()), sides), votes, logits, messages)
+        own_weight = torch.addmm(own_weight, by_detector, own).unsqueeze(1)
+        by_rule = torch.addcmul(iou - ONE, (near.scores / scores).clamp_min(1e-9).log(), power, value=0.5)
+        weight = near_weight.view_as(offsets) + by_detector.unsqueeze(2) + by_rule - own_weight
+        weight = weight.clamp_max(20).exp() * (gate(iou, mean_edge) * near.found)
+        move = torch.add((weight * offsets).sum(1) / (weight.sum(1) + ONE), residual, alpha=0.1)
+        move = move.clamp(*self.reach.unbind()).view(2, 2, -1)
+        return Refined(torch.addcmul(corners, move, sides), votes, logits, messages)
 
 
-def _moved(corners: Tensor, by: Tensor, sides: Tensor) -> Tensor:
-    """(4, N) corners moved by (4, N) fractions of their (2, N) sides."""
-    return torch.addcmul(corners.view(2, 2, -1), by.view(2, 2, -1), sides).view(4, -1)
+def sides_of(corners: Tensor) -> Tensor:
+    """(2, 2, N) -> (2, N) widths and heights."""
+    low, high = corners.unbind()
+    return high - low
+
+
+def gate(iou: Tensor, edge: Tensor) -> Tensor:
+    """A soft step from 0 to 1, at an IoU of ``-edge / 12``."""
+    return torch.add(edge, iou, alpha=12).sigmoid()

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from d2r.features.neighbourhood import Neighbours
 from d2r.rankers.correction import Correction
-from d2r.rankers.refiner import MESSAGES, Refined
+from d2r.rankers.refiner import MESSAGES, Refined, gate, sides_of
 
 
 class Scorer(nn.Module):
@@ -21,7 +21,7 @@ class Scorer(nn.Module):
         super().__init__()
         self.correction = Correction(14 + MESSAGES + extra, width, len(thresholds) + 1)
         self.rule_level = nn.Parameter(4.35 - 6.7 * torch.tensor(thresholds)[:, None])
-        self.rule_shape = nn.Parameter(torch.tensor([0.0, 4.0, 7.6]))
+        self.rule_shape = nn.Parameter(torch.tensor([0.0, 4.0, -7.6]))
         self.rule_extra = nn.Parameter(torch.zeros(1, extra))
 
     def forward(
@@ -29,36 +29,20 @@ class Scorer(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """(T, N) logits, and (N,) each box's largest IoU with a neighbour that is ahead of it."""
         slope, penalty, edge = self.rule_shape.unbind()
-        offsets, iou, _ = near.seen_from(refined.corners)
+        offsets, iou = near.seen_from(refined.corners, sides_of(refined.corners))
         covered = iou * (near.ahead if candidate is None else near.ahead * candidate[near.rows])
         squared, backed = covered.square(), covered * near.scores
         # A soft choice of the neighbour with the best claim, so that rounding cannot make scores jump.
         claim = squared.square() * near.scores
-        claim = (claim / (claim.amax(0) + 1e-12)).square().square()
-        claim = claim / (claim.sum(0) + 1e-9)
-        behind = (iou - covered) * near.scores
-        sums = torch.stack(
-            [claim * covered, claim * near.logits, claim * backed, backed, backed * squared, behind]
-        ).sum(1)
-        copied = covered.amax(0, keepdim=True)
-        gaps = (offsets.abs() * claim).sum(1)
-        out = self.correction(
-            torch.cat(
-                [
-                    sums,
-                    gaps,
-                    copied,
-                    copied.square().square().square(),
-                    refined.logits,
-                    refined.messages,
-                    *extra,
-                ]
-            )
-        )
+        claim = (claim / claim.amax(0).clamp_min(1e-12)).square().square()
+        claim = claim / claim.sum(0).clamp_min(1e-9)
+        chosen = claim * torch.stack([covered, near.logits, backed, *offsets.abs()])
+        summed = torch.stack([backed, backed * squared, (iou - covered) * near.scores])
+        chosen, copied = chosen.sum(1), covered.amax(0, keepdim=True)
+        columns = [chosen, summed.sum(1), copied, copied.pow(8), refined.logits, refined.messages, *extra]
+        out = self.correction.forward(torch.cat(columns))
         vote = refined.logits[1]
-        shared = (
-            torch.addcmul(out[-1] + vote, vote, slope, value=0.3) - penalty * (12 * sums[0] - edge).sigmoid()
-        )
+        shared = torch.addcmul(out[-1] + vote, vote, slope, value=0.3) - penalty * gate(chosen[0], edge)
         if extra:
             shared = torch.addmm(shared, self.rule_extra, extra[0])
         return out[:-1] + shared + self.rule_level, copied[0]

@@ -1,0 +1,87 @@
+"""Accuracy of the default method on the evaluation half of each pool, beside the best detector and WBF."""
+
+import argparse
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+
+import d2r
+from benchmarks.pools import POOLS, Part, load
+from d2r.data.align import align
+from d2r.data.tables import Detections, concatenate
+from d2r.evaluation.evaluate import Evaluation
+
+
+def fit(part: Part, protocol: str = "coco", **options: Any) -> d2r.Fuser:
+    cap = part.cap if protocol == "coco" else None
+    return d2r.fit(part.found, part.truth, protocol=protocol, cap=cap, progress=False, **options)
+
+
+def score(found: Detections, part: Part, protocol: str = "coco") -> Evaluation:
+    return d2r.evaluate(found, part.truth, protocol, cap=part.cap if protocol == "coco" else None)
+
+
+def fused(fuser: d2r.Fuser, part: Part) -> Evaluation:
+    return score(fuser(part.found, images=part.truth.images), part, fuser.layout.protocol.name)
+
+
+def best_detector(fitting: Part, testing: Part, protocol: str) -> Evaluation:
+    """Chosen on the fit half; class by class where detectors lack classes."""
+    results = {name: score(table, fitting, protocol) for name, table in fitting.found.items()}
+    if len(
+        {len(table.labels.unique()) for table in fitting.found.values()}
+    ) == 1 or fitting.found.keys() == set(POOLS["coco-detr"][1]):
+        return score(testing.found[max(results, key=lambda name: results[name].mAP)], testing, protocol)
+    winners = {
+        label: max(results, key=lambda name: results[name].per_class[title])
+        for label, title in fitting.truth.classes.names.items()
+    }
+    parts = []
+    for name, table in testing.found.items():
+        table = align(table, testing.truth, check=False)
+        won = table.labels.new_tensor([label for label, winner in winners.items() if winner == name])
+        parts.append(table.take(torch.isin(table.labels, won)))
+    return score(concatenate(parts, testing.truth.images), testing, protocol)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pools", nargs="*", default=list(POOLS))
+    parser.add_argument("--protocol", default="coco")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--chart", type=Path, help="also draw the table into this image file")
+    args = parser.parse_args()
+    print(
+        "| pool | best detector | WBF, defaults | WBF, tuned | d2r | gain on tuned WBF | seeds |\n"
+        + "|---" * 7
+        + "|"
+    )
+    chart = {}
+    for pool in args.pools:
+        fitting, testing = load(pool, "fit"), load(pool, "eval")
+        rows = {
+            "best detector": [best_detector(fitting, testing, args.protocol)],
+            "WBF, defaults": [
+                fused(fit(fitting, args.protocol, method="wbf", hold_out=0, tune=False), testing)
+            ],
+            "WBF, tuned": [fused(fit(fitting, args.protocol, method="wbf", hold_out=0), testing)],
+            "d2r": [fused(fit(fitting, args.protocol, seed=seed), testing) for seed in range(args.seeds)],
+        }
+        means = chart[pool] = {name: fmean(run.mAP for run in runs) for name, runs in rows.items()}
+        cells = [
+            f"{100 * means[name]:.2f} / {100 * fmean(r.AP50 for r in runs):.1f}"
+            for name, runs in rows.items()
+        ]
+        seeds = ", ".join(f"{100 * run.mAP:.2f}" for run in rows["d2r"])
+        gain = 100 * (means["d2r"] - means["WBF, tuned"])
+        print(f"| `{pool}` | {' | '.join(cells)} | {gain:+.2f} | {seeds} |", flush=True)
+    if args.chart:
+        from d2r.report import plots
+
+        plots.accuracy(chart).savefig(args.chart, dpi=110)
+
+
+if __name__ == "__main__":
+    main()
