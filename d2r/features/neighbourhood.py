@@ -10,10 +10,13 @@ from torch import Tensor
 
 from d2r.ops.graph import overlaps
 from d2r.ops.neighbours import Strongest
+from d2r.ops.nms import winners_and_losers
 from d2r.pipeline.pool import Pool
 
 # Adding a Python number costs as much as three operators, which shows when a call has one image.
 ONE, _MARGIN, _TOP = torch.tensor([1.0, 1e-4, 1.0001], device="cpu").unbind()
+# So that a box ahead with IoU over 0.5 is never hidden by one behind, which would let a duplicate pass.
+_HEAD_START = 8
 
 
 def bounded_logit(chances: Tensor) -> Tensor:
@@ -23,6 +26,8 @@ def bounded_logit(chances: Tensor) -> Tensor:
 
 class Neighbours(NamedTuple):
     """(S, N): for each box, the other box of its class from each detector with the highest score x IoU³.
+
+    Boxes that are ahead of it count several times over in that choice.
 
     Attributes:
         rows: the box itself where there is none.
@@ -42,10 +47,11 @@ class Neighbours(NamedTuple):
     def of(cls, pool: Pool, group: Tensor, above: float) -> "Neighbours":
         own = pool.scores
         table = Strongest(pool.present.shape[1], len(pool), own.device)
-        for first, second, iou in overlaps(pool.boxes, group, above):
-            row, other = torch.cat([first, second]), torch.cat([second, first])
-            strength = own.detach().index_select(0, other).view(2, -1) * iou.pow(3)
-            table.offer(pool.source.index_select(0, other), row, other, strength.view(-1))
+        for pairs in overlaps(pool.boxes, group, above):
+            winner, loser = winners_and_losers(pairs, own)
+            row, other, cubed = torch.cat([winner, loser]), torch.cat([loser, winner]), pairs.iou.pow(3)
+            strength = own.detach().index_select(0, other) * torch.cat([cubed, cubed * _HEAD_START])
+            table.offer(pool.source.index_select(0, other), row, other, strength)
         rows, found, earlier = table.rows()
         found = found.to(own.dtype)
         scores = own.take(rows) * found
