@@ -63,6 +63,7 @@ SHAPES: dict[str, dict[str, int]] = {
     "1-class": {"classes": 1},
     "1203-classes": {"classes": 1203},
 }
+OPTIONS: dict[str, dict[str, Any]] = {"lambdamart": {"rounds": 0, "bags": 1}}  # a 16th of its usual boosting
 
 
 @cache
@@ -70,7 +71,7 @@ def fitted(device: torch.device, method: str = "net", **shape: int) -> tuple[d2r
     """A fuser from 400 images, and the seconds that it took."""
     found, truth = d2r.simulate(400, **shape)
     fusers, fit = [], partial(d2r.fit, device=device, progress=False)
-    time = seconds(lambda: fusers.append(fit(found, truth, method)))
+    time = seconds(lambda: fusers.append(fit(found, truth, method, **OPTIONS.get(method, {}))))
     return fusers[0].to(device), time
 
 
@@ -124,7 +125,8 @@ def main() -> None:
             make = partial(simulated, 200, seed=1, **SHAPES[name])
             row(f"200 images, {name.replace('-', ' ')}", *fitted(device, **SHAPES[name]), make)
         else:
-            row(f"1,000 images, method `{name}`", *fitted(device, name), usual)
+            options = "".join(f", {key}={value}" for key, value in OPTIONS.get(name, {}).items())
+            row(f"1,000 images, `{name}`{options}", *fitted(device, name), usual)
 
 
 if __name__ == "__main__":
