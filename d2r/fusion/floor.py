@@ -12,7 +12,7 @@ class Floor(Stage, part="floor"):
     """The floor under calibrated scores that gives up ``loss`` of the true positives, within ``limits``."""
 
     loss: float = 0.02
-    limits: tuple[float, float] = (0.002, 0.01)
+    limits: tuple[float, float] = (0.001, 0.01)
 
     def build(self, layout: Layout) -> Layout:
         self.floor: Tensor

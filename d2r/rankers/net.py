@@ -17,9 +17,8 @@ from d2r.rankers.net_losses import outcome_loss, placement_loss
 from d2r.rankers.refiner import Refined, Refiner
 from d2r.rankers.scorer import Scorer
 
-_NEIGHBOUR_IOU = 0.3
+_NEIGHBOUR_IOU = 0.2
 _COPY_IOU = 0.95  # a box that lands this close to one ahead of it adds nothing
-_MIN_SCORE = 2e-4
 
 
 class NeighbourNet(Stage, part="net"):
@@ -38,7 +37,7 @@ class NeighbourNet(Stage, part="net"):
 
     ranks = True
 
-    width: int = 48
+    width: int = 32
     epochs: int = 8
     learning_rate: float = 0.01
     trusted_objects: float = 700.0
@@ -54,7 +53,7 @@ class NeighbourNet(Stage, part="net"):
             self.spread and len(asked) > 1,
         )
         self.refiner = Refiner(layout, self.width)
-        self.scorer = Scorer(self.thresholds, len(layout.columns), self.width * 2 // 3)
+        self.scorer = Scorer(self.thresholds, len(layout.columns), self.width * 3 // 4)
         self.blend: Tensor
         blend = torch.tensor([(value in asked) / len(asked) for value in self.thresholds])
         self.register_buffer("blend", blend, persistent=False)
@@ -82,8 +81,8 @@ class NeighbourNet(Stage, part="net"):
             rest = [value for name, value in parameters.items() if ".rule_" not in name]
             groups = [
                 {"params": rule, "lr": 3 * rate, "weight_decay": 0},
-                # The decay forgets over four epochs, so it weighs more against a small set, as a prior does.
-                {"params": rest, "lr": trusted * rate, "weight_decay": 1 / (4 * steps * rate)},
+                # The decay forgets over three epochs, so it weighs more against a small set, as a prior does.
+                {"params": rest, "lr": trusted * rate, "weight_decay": 1 / (3 * steps * rate)},
             ]
             return torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)
 
@@ -96,7 +95,7 @@ class NeighbourNet(Stage, part="net"):
         chances = logits.sigmoid()
         scores = self.blend @ chances
         pool = pool.with_(boxes=refined.boxes, scores=scores, chances=chances.T, features=None)
-        return pool.take((copied < _COPY_IOU) & (scores >= _MIN_SCORE))
+        return pool.take(copied < _COPY_IOU)
 
     def step(self, pool: Pool) -> tuple[Pool, Tensor | None]:
         pool = self._with_less_known(pool)
