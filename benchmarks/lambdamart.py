@@ -1,4 +1,4 @@
-"""Re-scoring from pixels: python -m benchmarks.lambdamart {dpm,pools,modes,fit}..."""
+"""Re-scoring from pixels: python -m benchmarks.lambdamart {dpm,net,modes,fit}..."""
 
 import resource
 import sys
@@ -25,6 +25,8 @@ from d2r.pipeline.stage import Stage, run_stages
 from d2r.rankers.lambdamart import BaggedLambdaMart
 
 BACKBONE = "timm/resnet18.a1_in1k"
+# On `modern` the effect is as small as the noise between seeds.
+NET_RUNS = [("dpm-v2", "voc07", 0), ("classic", "coco", 0), *(("modern", "coco", seed) for seed in range(4))]
 _maps: dict[bytes, list[Tensor]] = {}
 
 
@@ -44,7 +46,7 @@ class Keep(Stage):
 
 @contextmanager
 def one_pass_an_image() -> Iterator[None]:
-    """Let all the fits of an accuracy table share the backbone's feature maps (1.3 GB)."""
+    """Let all the fits of an accuracy table share the backbone's feature maps (1 GB)."""
     compute = Backbone.maps
 
     def remembered(backbone: Backbone, image: Tensor) -> list[Tensor]:
@@ -101,8 +103,6 @@ def dpm() -> None:
     report("ground truth", in_truth_order(test.found["dpm-v2"], test.truth))
     row("maximal", d2r.maximal_map(test.found, test.truth, "voc07").mAP)
     cnn, raw = CnnFeatures(backbone=BACKBONE), CnnFeatures(backbone=BACKBONE, evidence=False, components=128)
-    fitted("net without pixels", "net")
-    fitted("net", "net", cnn)
     fitted("svm", "svm", cnn, k=10)
     fitted("svm, components", "svm", raw, k=10)
     fitted("lambdamart, components, per class", "lambdamart", raw, k=10, per_class=True)
@@ -122,13 +122,19 @@ def dpm() -> None:
 
 @one_pass_an_image()
 def with_and_without() -> None:
-    """COCO AP and AP50 of ``net``."""
-    for pool in ("classic", "modern"):
-        part, test = with_pixels(pool, "images-fit"), with_pixels(pool, "images-eval")
+    """``net`` without pixels and with them."""
+    for pool, protocol, seed in NET_RUNS:
+        part = with_pixels("classic" if pool == "dpm-v2" else pool, "images-fit")
+        if pool == "dpm-v2":
+            found, test = dpm_part("images-fit").found, dpm_part("images-eval")
+        else:
+            found, test = part.found, with_pixels(pool, "images-eval")
         for backbone in (None, BACKBONE):
-            fuser = d2r.fit(part.found, part.truth, backbone=backbone, progress=False)
-            result = d2r.evaluate(fuser(test.found, images=test.truth.images), test.truth)
-            row(pool, backbone or "no pixels", f"{100 * result.mAP:.2f}", result.AP50)
+            fuser = d2r.fit(
+                found, part.truth, protocol=protocol, backbone=backbone, seed=seed, progress=False
+            )
+            result = d2r.evaluate(fuser(test.found, images=test.truth.images), test.truth, protocol)
+            row(pool, protocol, seed, backbone or "no pixels", f"{100 * result.mAP:.2f}", result.AP50)
 
 
 def modes(images: int = 6) -> None:
@@ -159,5 +165,5 @@ def whole_fit() -> None:
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ["fit", "modes", "dpm", "pools"]:
-        {"dpm": dpm, "pools": with_and_without, "modes": modes, "fit": whole_fit}[name]()
+    for name in sys.argv[1:] or ["fit", "modes", "dpm", "net"]:
+        {"dpm": dpm, "net": with_and_without, "modes": modes, "fit": whole_fit}[name]()
