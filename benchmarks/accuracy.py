@@ -27,12 +27,10 @@ def fused(fuser: d2r.Fuser, part: Part) -> Evaluation:
     return score(fuser(part.found, images=part.truth.images), part, fuser.layout.protocol.name)
 
 
-def best_detector(fitting: Part, testing: Part, protocol: str) -> Evaluation:
-    """Chosen on the fit half; class by class where detectors lack classes."""
+def best_detector(fitting: Part, testing: Part, protocol: str, by_class: bool) -> Evaluation:
+    """Chosen on the fit half; ``by_class`` is for pools whose detectors lack classes."""
     results = {name: score(table, fitting, protocol) for name, table in fitting.found.items()}
-    if len(
-        {len(table.labels.unique()) for table in fitting.found.values()}
-    ) == 1 or fitting.found.keys() == set(POOLS["coco-detr"][1]):
+    if not by_class:
         return score(testing.found[max(results, key=lambda name: results[name].mAP)], testing, protocol)
     winners = {
         label: max(results, key=lambda name: results[name].per_class[title])
@@ -62,7 +60,7 @@ def main() -> None:
     for pool in args.pools:
         fitting, testing = load(pool, "fit"), load(pool, "eval")
         rows = {
-            "best detector": [best_detector(fitting, testing, args.protocol)],
+            "best detector": [best_detector(fitting, testing, args.protocol, pool.startswith("classic"))],
             "WBF, defaults": [
                 fused(fit(fitting, args.protocol, method="wbf", hold_out=0, tune=False), testing)
             ],

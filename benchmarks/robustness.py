@@ -81,9 +81,8 @@ def main() -> None:
     kept = plain(testing.found, images=testing.truth.images, min_score=point.min_score)
     outcome = matched(kept, testing.truth, Protocol.named("coco", iou=0.5)).outcome
     right, objects = int((outcome == 1).sum()), int((~testing.truth.crowd).sum())
-    print(
-        f"Asked for 90%: {point}; delivered {right / int((outcome >= 0).sum()):.3f}, recall {right / objects:.3f}"
-    )
+    precision = right / int((outcome >= 0).sum())
+    print(f"Asked for 90%: {point}; delivered {precision:.3f}, recall {right / objects:.3f}")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from d2r.pipeline.stage import Stage
 
 
 class Suppress(Stage, part="nms"):
-    """Drops each candidate whose IoU with a better one of its class is over ``threshold``, and all context."""
+    """Drops all context, and each box whose IoU with a better one of its class is over ``threshold``."""
 
     threshold: float = 0.5
 

@@ -75,11 +75,11 @@ class Stage(nn.Module):
         """A training batch: what the next stage trains on, and this stage's loss."""
         return self(pool), None
 
-    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(self, state_dict: Any, prefix: Any, *args: Any, **kwargs: Any) -> None:
         for name, buffer in self.named_buffers(recurse=False):
-            if not buffer.numel() and prefix + name in state:
-                setattr(self, name, buffer.new_empty(state[prefix + name].shape))
-        super()._load_from_state_dict(state, prefix, *args, **kwargs)
+            if not buffer.numel() and prefix + name in state_dict:
+                setattr(self, name, buffer.new_empty(state_dict[prefix + name].shape))
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
 class Feature(Stage):

@@ -24,8 +24,8 @@ _COPY_IOU = 0.95  # a box that lands this close to one ahead of it adds nothing
 class NeighbourNet(Stage, part="net"):
     """Weighted boxes fusion as a differentiable rule, with two small networks that correct it.
 
-    The networks start at zero, decay to zero, and learn more slowly the fewer objects there are, so few labels
-    leave the rule nearly as it is. Scores must be calibrated.
+    The networks start at zero, decay to zero, and learn more slowly the fewer objects there are, so few
+    labels leave the rule nearly as it is. Scores must be calibrated.
 
     Attributes:
         width: of the hidden layers.

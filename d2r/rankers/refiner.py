@@ -30,7 +30,7 @@ class Refined(NamedTuple):
 class Refiner(nn.Module):
     """The rule weights a neighbour by its detector, a power of its score, and a gate on its IoU.
 
-    The network corrects those weights for each coordinate, adds a small shift, and sends the scorer a message.
+    The network corrects those weights for each coordinate, adds a shift, and sends the scorer a message.
     """
 
     knows: Tensor
