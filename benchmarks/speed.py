@@ -15,6 +15,7 @@ from torchvision.ops import batched_nms
 
 import d2r
 from benchmarks import pools
+from benchmarks.accuracy import SEARCHED
 from benchmarks.timing import (
     Arrays,
     as_lists,
@@ -31,11 +32,6 @@ from d2r.data.device import choose_device
 from d2r.data.tables import concatenate
 from d2r.ops import nms
 
-# The most accurate settings of ensemble-boxes on each fit half.
-TUNED: dict[str, dict[str, Any]] = {
-    "modern": {"weights": [3, 2, 2, 2], "iou_thr": 0.65, "skip_box_thr": 0.01},
-    "faces": {"weights": [1, 3, 3, 6], "iou_thr": 0.7},
-}
 RUNS = 5
 
 
@@ -86,7 +82,9 @@ class Bench:
 
 def quicker_settings(pool: str, arrays: Arrays) -> dict[str, Any]:
     """Default or tuned, whichever ensemble-boxes runs faster on a tenth of the images."""
-    return min(TUNED[pool], {}, key=lambda settings: peer_seconds(arrays[::10], **settings))
+    weights, threshold, floor, *_ = SEARCHED[pool]
+    tuned = {"weights": list(weights), "iou_thr": threshold, "skip_box_thr": floor}
+    return min(tuned, {}, key=lambda settings: peer_seconds(arrays[::10], **settings))
 
 
 def faster(work: str, ours: float, theirs: float, target: float, note: str = "") -> None:

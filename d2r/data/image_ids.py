@@ -93,6 +93,11 @@ class IdIndex:
     def _id_paths(self) -> _Paths:
         return _Paths(self.ids)
 
+    @cached_property
+    def _only_numbers(self) -> bool:
+        """No id or file has a second spelling."""
+        return not self.files and all(isinstance(name, int) for name in self.ids)
+
     def file(self, row: int) -> str | None:
         return self.files[row] if self.files else None
 
@@ -106,7 +111,7 @@ class IdIndex:
             rows = [
                 row if row < 0 or self._agrees(row, other.files[at]) else -1 for at, row in enumerate(rows)
             ]
-        if -1 not in rows or not self.ids:
+        if -1 not in rows or not self.ids or (self._only_numbers and other._only_numbers):
             return rows
         if any(self.names) and any(other.names):
             self._match_names(other, rows, lambda name: self._by_path.get(as_path(name), []))

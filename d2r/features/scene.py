@@ -63,14 +63,14 @@ class Scene(nn.Module):
         classes = torch.cat([torch.stack([others.log1p(), mass.log1p(), company]), best])
         classes = classes.view(-1, groups).index_select(1, group)
 
-        low, high = corners.unbind()
+        low = corners[0]
         if pool.sizes is None:
             margins = torch.stack([low, sides])
             place = torch.zeros_like(margins)
         else:
             limits = pool.sizes.flip(1).T.index_select(1, pool.image)
             known = limits.sign()
-            margins = torch.stack([low, torch.lerp(sides, limits - high, known.to(sides))])
+            margins = torch.stack([low, torch.lerp(sides, limits - corners[1], known.to(sides))])
             place = margins * (known / limits.clamp_min(1e-6))
         touching, size = (margins / sides).clamp(-0.125, 0.125), sides.log()
         unusual = size - self.usual_sides.index_select(1, pool.labels)

@@ -18,11 +18,9 @@ class Calibrate(Stage, part="calibrate"):
     detector's curve and leaves it only as far as its boxes show, so rare classes are safe.
 
     Attributes:
-        floor: drop boxes whose probability is lower.
         pull: how strongly a class is drawn to its detector's curve.
     """
 
-    floor: float = 0.0
     pull: float = 8.0
 
     def build(self, layout: Layout) -> Layout:
@@ -52,11 +50,9 @@ class Calibrate(Stage, part="calibrate"):
         self.curves.copy_(torch.stack([slope, offset - slope * mean.repeat_interleave(pool.classes)], 1))
 
     def forward(self, pool: Pool) -> Pool:
-        slope, offset = self.curves.index_select(
-            0, torch.add(pool.labels, pool.source, alpha=pool.classes)
-        ).unbind(1)
-        pool = pool.with_(scores=torch.addcmul(offset, slope, self._input(pool)).sigmoid())
-        return pool.take(pool.scores >= self.floor) if self.floor else pool
+        cell = torch.add(pool.labels, pool.source, alpha=pool.classes)
+        slope, offset = self.curves.index_select(0, cell).unbind(1)
+        return pool.with_(scores=torch.addcmul(offset, slope, self._input(pool)).sigmoid())
 
     def _input(self, pool: Pool) -> Tensor:
         logit = bounded_logit(pool.scores.clamp(0, 1))

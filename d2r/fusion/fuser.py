@@ -253,11 +253,11 @@ class Fuser(nn.Module):
         with nullcontext() if self._may_need_gradients(given, joined) else torch.inference_mode():
             pool = self._pool(given, slab, joined)
             if len(pool):
-                pool = run_stages(self.stages, pool).candidates()
+                pool = run_stages(self.stages, pool)
             scores = (
                 pool.scores if iou is None or not len(pool) else chance_at(pool, self.chance_thresholds, iou)
             )
-            rows = _best(scores, pool.image, len(slab), min_score, max_detections)
+            rows = _best(scores, pool.image, len(slab), min_score, max_detections, pool.candidate)
         image, origin = pool.image.index_select(0, rows), pool.origin.index_select(0, rows)
         boxes = pool.boxes.index_select(0, rows) if refine else joined.boxes[origin].to(pool.boxes.dtype)
         return {
@@ -279,9 +279,18 @@ class Fuser(nn.Module):
         return super()._apply(keeping_precision, recurse)
 
 
-def _best(scores: Tensor, image: Tensor, images: int, min_score: float | None, most: int | None) -> Tensor:
+def _best(
+    scores: Tensor,
+    image: Tensor,
+    images: int,
+    min_score: float | None,
+    most: int | None,
+    candidate: Tensor | None = None,
+) -> Tensor:
     """The rows to keep, by image and then best first."""
     rows = scores.argsort(descending=True, stable=True) if images == 1 else best_first(scores, image)
+    if candidate is not None:
+        rows = rows.masked_select(candidate.index_select(0, rows))
     if most is not None:
         rows = rows[:most] if images == 1 else rows[position_in_run(image.index_select(0, rows)) < most]
     return rows if min_score is None else rows[scores.index_select(0, rows) >= min_score]

@@ -22,7 +22,7 @@ from d2r.pipeline.stage import Stage
 log = logging.getLogger("d2r")
 
 _THRESHOLDS = tuple(step / 20 for step in range(4, 19))
-_WEIGHTS = (0.0, 0.2, 1 / 3, 0.5, 2 / 3, 1.0, 1.5, 2.0, 3.0, 5.0)
+_WEIGHTS = (0.0, 0.2, 0.33, 0.5, 0.67, 1.0, 1.5, 2.0, 3.0, 5.0)
 _FLOORS = (0.0, 0.01, 0.03, 0.1)
 _SEARCHED_BOXES = 400_000  # a random part of a larger pool settles a handful of settings just as well
 _GAIN = 1e-4  # of mAP: anything less is not worth another step

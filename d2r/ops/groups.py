@@ -31,15 +31,9 @@ def rank_in_group(scores: Tensor, group: Tensor) -> Tensor:
     return torch.empty_like(order).scatter_(0, order, position_in_run(group[order]))
 
 
-def group_max(values: Tensor, group: Tensor, size: int, empty: float = 0.0) -> Tensor:
-    """(size,) the largest of the (N,) values in each group; ``empty`` for a group without rows."""
-    return values.new_full((size,), empty).scatter_reduce(0, group, values, "amax", include_self=False)
-
-
-def group_argmax(values: Tensor, group: Tensor, size: int) -> Tensor:
-    """(size,) the row of the largest of the (N,) values in each group; -1 for a group without rows."""
-    rows = (values == group_max(values, group, size)[group]).nonzero()[:, 0]
-    return rows.new_full((size,), -1).scatter_reduce_(0, group[rows], rows, "amin", include_self=False)
+def group_max(values: Tensor, group: Tensor, size: int) -> Tensor:
+    """(size,) the largest of the (N,) values in each group; 0 for a group without rows."""
+    return values.new_zeros(size).scatter_reduce(0, group, values, "amax", include_self=False)
 
 
 def expand_ranges(start: Tensor, count: Tensor, total: int | None = None) -> tuple[Tensor, Tensor]:

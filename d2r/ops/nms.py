@@ -39,7 +39,7 @@ def winners_and_losers(pairs: Pairs, scores: Tensor) -> tuple[Tensor, Tensor]:
     """(P,) the better and the worse row of each pair."""
     early, late = torch.minimum(pairs.first, pairs.second), torch.maximum(pairs.first, pairs.second)
     winner = torch.where(scores.index_select(0, late) > scores.index_select(0, early), late, early)
-    return winner, early + late - winner
+    return winner, (early + late).sub_(winner)
 
 
 def suppress(winner: Tensor, loser: Tensor, size: int) -> Tensor:

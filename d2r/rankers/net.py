@@ -94,8 +94,10 @@ class NeighbourNet(Stage, part="net"):
         refined, logits, copied = self._run(pool)
         chances = logits.sigmoid()
         scores = self.blend @ chances
-        pool = pool.with_(boxes=refined.boxes, scores=scores, chances=chances.T, features=None)
-        return pool.take(copied < _COPY_IOU)
+        kept = _kept(pool, copied)
+        return pool.with_(
+            boxes=refined.boxes, scores=scores, chances=chances.T, candidate=kept, features=None
+        )
 
     def step(self, pool: Pool) -> tuple[Pool, Tensor | None]:
         pool = self._with_less_known(pool)
@@ -106,7 +108,7 @@ class NeighbourNet(Stage, part="net"):
         pool = pool.with_(boxes=boxes, features=None)
         candidate = torch.ones_like(copied, dtype=torch.bool) if pool.candidate is None else pool.candidate
         loss = placement_loss(pool.candidates(), refined.votes.detach()[candidate], self.spreads)
-        kept = (candidate & (copied < _COPY_IOU)).nonzero()[:, 0]
+        kept = _kept(pool, copied).nonzero()[:, 0]
         pool = pool.with_(scores=self.blend @ logits.sigmoid()).take(kept)
         loss = loss + outcome_loss(logits.index_select(1, kept), pool.outcomes(self.protocol).T)
         return pool, loss / (self.objects_an_image * pool.image_count)
@@ -128,3 +130,8 @@ class NeighbourNet(Stage, part="net"):
         withheld = (chance[0] * detectors).long() == torch.arange(detectors, device=chance.device)
         withheld &= (chance[1] < self.absences) & (pool.present.sum(1, keepdim=True) > 1)
         return pool.with_(present=pool.present & ~withheld).take(~withheld[pool.image, pool.source])
+
+
+def _kept(pool: Pool, copied: Tensor) -> Tensor:
+    """(N,) the candidates that are no copy of a box ahead."""
+    return copied < _COPY_IOU if pool.candidate is None else (copied < _COPY_IOU) & pool.candidate

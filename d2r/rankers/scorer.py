@@ -21,7 +21,7 @@ class Scorer(nn.Module):
         super().__init__()
         self.correction = Correction(14 + MESSAGES + extra, width, len(thresholds) + 1)
         self.rule_level = nn.Parameter(4.35 - 6.7 * torch.tensor(thresholds)[:, None])
-        self.rule_shape = nn.Parameter(torch.tensor([0.0, 4.0, -7.6]))
+        self.rule_shape = nn.Parameter(torch.tensor([0.0, 3.0, -7.2]))
         self.rule_extra = nn.Parameter(torch.zeros(1, extra))
 
     def forward(
@@ -36,13 +36,15 @@ class Scorer(nn.Module):
         claim = squared.square() * near.scores
         claim = (claim / claim.amax(0).clamp_min(1e-12)).square().square()
         claim = claim / claim.sum(0).clamp_min(1e-9)
-        chosen = claim * torch.stack([covered, near.logits, backed, *offsets.abs()])
+        chosen = claim * torch.cat([torch.stack([covered, near.logits, backed]), offsets.abs()])
         summed = torch.stack([backed, backed * squared, (iou - covered) * near.scores])
         chosen, copied = chosen.sum(1), covered.amax(0, keepdim=True)
         columns = [chosen, summed.sum(1), copied, copied.pow(8), refined.logits, refined.messages, *extra]
         out = self.correction.forward(torch.cat(columns))
         vote = refined.logits[1]
-        shared = torch.addcmul(out[-1] + vote, vote, slope, value=0.3) - penalty * gate(chosen[0], edge)
+        shared = torch.addcmul(vote, vote, slope, value=0.3)
+        # A copy loses all its confidence before the penalty, or a copy of a sure box would stay likely.
+        shared = torch.addcmul(out[-1] + shared, penalty + shared.relu(), gate(chosen[0], edge), value=-1)
         if extra:
             shared = torch.addmm(shared, self.rule_extra, extra[0])
         return out[:-1] + shared + self.rule_level, copied[0]
