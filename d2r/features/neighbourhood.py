@@ -16,7 +16,7 @@ from d2r.pipeline.pool import Pool
 # Adding a Python number costs as much as three operators, which shows when a call has one image.
 ONE, _MARGIN, _TOP = torch.tensor([1.0, 1e-4, 1.0001], device="cpu").unbind()
 # So that a box ahead with IoU over 0.5 is never hidden by one behind, which would let a duplicate pass.
-_HEAD_START = 8
+_HEAD_START = 8 * ONE
 
 
 def bounded_logit(chances: Tensor) -> Tensor:
@@ -45,12 +45,12 @@ class Neighbours(NamedTuple):
 
     @classmethod
     def of(cls, pool: Pool, group: Tensor, above: float) -> "Neighbours":
-        own = pool.scores
+        own, plain = pool.scores, pool.scores.detach()
         table = Strongest(pool.present.shape[1], len(pool), own.device)
         for pairs in overlaps(pool.boxes, group, above):
             winner, loser = winners_and_losers(pairs, own)
             row, other, cubed = torch.cat([winner, loser]), torch.cat([loser, winner]), pairs.iou.pow(3)
-            strength = own.detach().index_select(0, other) * torch.cat([cubed, cubed * _HEAD_START])
+            strength = plain.index_select(0, other) * torch.cat([cubed, cubed * _HEAD_START])
             table.offer(pool.source.index_select(0, other), row, other, strength)
         rows, found, earlier = table.rows()
         found = found.to(own.dtype)
@@ -65,6 +65,6 @@ class Neighbours(NamedTuple):
         offsets = ((theirs - corners.unsqueeze(2)) / sides.unsqueeze(1)).to(self.scores.dtype)
         low, high = offsets.unbind()  # in these units the box itself is the unit square
         high = high + ONE
-        shared = torch.mul(*(high.clamp_max(1) - low.relu()).relu().unbind())
-        union = torch.mul(*(high - low).unbind()) - shared + ONE
+        shared = (high.clamp_max(1) - low.relu()).relu().prod(0)
+        union = (high - low).prod(0) - shared + ONE
         return offsets.view(4, kinds, size), shared / union * self.found

@@ -56,27 +56,25 @@ class Scene(nn.Module):
         best = scores.new_zeros(detectors * groups)
         best = best.scatter_reduce_(0, torch.add(group, pool.source, alpha=groups), scores, "amax")
         best = best.view(detectors, images, -1)
-        evidence = best.sum(0) / pool.present.sum(1, keepdim=True).clamp_min(1)
+        evidence = best.sum(0) / pool.present.sum(1, keepdim=True, dtype=scores.dtype).clamp_min(1)
         others = evidence.sum(1, keepdim=True) - evidence
         mass = scores.new_zeros(groups).index_add_(0, group, scores).view(images, -1)
         company = evidence.mm(self.affinity) / others.clamp_min(0.5)
-        classes = torch.cat([torch.stack([others.log1p(), mass.log1p(), company]), best])
+        classes = torch.cat([others.log1p(), mass.log1p(), company, best.view(-1, pool.classes)])
         classes = classes.view(-1, groups).index_select(1, group)
 
         low = corners[0]
         if pool.sizes is None:
             margins = torch.stack([low, sides])
-            place = torch.zeros_like(margins)
+            place = sides.new_zeros(4, len(pool))
         else:
             limits = pool.sizes.flip(1).T.index_select(1, pool.image)
             known = limits.sign()
             margins = torch.stack([low, torch.lerp(sides, limits - corners[1], known.to(sides))])
-            place = margins * (known / limits.clamp_min(1e-6))
+            place = (margins * (known / limits.clamp_min(1e-6))).view(4, -1)
         touching, size = (margins / sides).clamp(-0.125, 0.125), sides.log()
         unusual = size - self.usual_sides.index_select(1, pool.labels)
-        measured = torch.cat([size, unusual, touching.view(4, -1), place.view(4, -1), classes]).to(
-            scores.dtype
-        )
+        measured = torch.cat([size, unusual, touching.view(4, -1), place, classes]).to(scores.dtype)
         if self.measuring:
             self.seen = torch.stack(measured.aminmax(dim=1, keepdim=True))
             self.seen[0, 8:12].clamp_(max=0)  # the place on an image of unknown size

@@ -41,7 +41,7 @@ def overlaps(boxes: Tensor, group: Tensor, above: float = 0.0) -> Iterator[Pairs
     boxes = at_least_float32(boxes.detach())
     areas = area(boxes)
     if len(boxes) <= _FEW_BOXES:
-        first, second = (group.unsqueeze(1) == group).triu_(1).nonzero().unbind(1)
+        first, second = (group.unsqueeze(1) == group).triu_(1).nonzero().T.contiguous().unbind()
         yield _measure(boxes, areas, first, boxes, areas, second, above)
         return
     rows, count = _sweep(boxes, group, above)

@@ -92,12 +92,10 @@ class NeighbourNet(Stage, part="net"):
         if not len(pool):
             return pool
         refined, logits, copied = self._run(pool)
-        chances = logits.sigmoid()
-        scores = self.blend @ chances
+        chances = logits.sigmoid().T
+        scores = chances.mv(self.blend)
         kept = _kept(pool, copied)
-        return pool.with_(
-            boxes=refined.boxes, scores=scores, chances=chances.T, candidate=kept, features=None
-        )
+        return pool.with_(boxes=refined.boxes, scores=scores, chances=chances, candidate=kept, features=None)
 
     def step(self, pool: Pool) -> tuple[Pool, Tensor | None]:
         pool = self._with_less_known(pool)

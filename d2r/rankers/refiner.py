@@ -34,7 +34,8 @@ class Refiner(nn.Module):
     """
 
     knows: Tensor
-    reach: Tensor
+    least: Tensor
+    most: Tensor
     steps: Tensor
 
     def __init__(self, layout: Layout, width: int) -> None:
@@ -52,8 +53,8 @@ class Refiner(nn.Module):
         self.register_buffer("knows", torch.tensor(layout.knows()).T.float().contiguous(), persistent=False)
         self.register_buffer("steps", torch.arange(3.0)[:, None], persistent=False)
         # No side moves in by half the box, so that no box turns inside out.
-        reach = torch.tensor([[-9, -9, -0.45, -0.45], [0.45, 0.45, 9, 9]])
-        self.register_buffer("reach", reach[..., None], persistent=False)
+        self.register_buffer("least", torch.tensor([-9, -9, -0.45, -0.45])[:, None], persistent=False)
+        self.register_buffer("most", -self.least.flip(0), persistent=False)
 
     def forward(self, pool: Pool, group: Tensor, near: Neighbours, extra: list[Tensor]) -> Refined:
         scores, scene, by_detector = pool.scores, self.scene, self.rule_weight
@@ -86,7 +87,7 @@ class Refiner(nn.Module):
         weight = near_weight.view_as(offsets) + by_detector.unsqueeze(2) + by_rule - own_weight
         weight = weight.clamp_max(20).exp() * (gate(iou, mean_edge) * near.found)
         move = torch.add((weight * offsets).sum(1) / (weight.sum(1) + ONE), residual, alpha=0.1)
-        move = move.clamp(*self.reach.unbind()).view(2, 2, -1)
+        move = move.clamp(self.least, self.most).view(2, 2, -1)
         return Refined(torch.addcmul(corners, move, sides), votes, logits, messages)
 
 

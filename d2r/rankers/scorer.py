@@ -37,9 +37,9 @@ class Scorer(nn.Module):
         claim = (claim / claim.amax(0).clamp_min(1e-12)).square().square()
         claim = claim / claim.sum(0).clamp_min(1e-9)
         chosen = claim * torch.cat([torch.stack([covered, near.logits, backed]), offsets.abs()])
-        summed = torch.stack([backed, backed * squared, (iou - covered) * near.scores])
+        others = torch.stack([backed, backed * squared, (iou - covered) * near.scores])
         chosen, copied = chosen.sum(1), covered.amax(0, keepdim=True)
-        columns = [chosen, summed.sum(1), copied, copied.pow(8), refined.logits, refined.messages, *extra]
+        columns = [chosen, others.sum(1), copied, copied.pow(8), refined.logits, refined.messages, *extra]
         out = self.correction.forward(torch.cat(columns))
         vote = refined.logits[1]
         shared = torch.addcmul(vote, vote, slope, value=0.3)
