@@ -47,6 +47,11 @@ class Protocol:
         """At how many evenly spaced recalls precision is read. ``None`` is at every one."""
         return _RECALL_POINTS[self.name]
 
+    def with_coco_thresholds(self) -> tuple[float, ...]:
+        """Its own IoU thresholds and COCO's, in rising order: those at which a fuser can answer."""
+        both = (*Protocol.named("coco").thresholds, *self.thresholds)
+        return tuple(sorted({round(threshold, 6) for threshold in both}))
+
     def __str__(self) -> str:
         low, high = min(self.thresholds), max(self.thresholds)
         iou = f"{low:g}" if low == high else f"{low:g} to {high:g}"

@@ -33,7 +33,7 @@ class OperatingPoints(nn.Module):
 
     def __init__(self, protocol: Protocol) -> None:
         super().__init__()
-        self.protocol, self.ious = protocol, protocol_and_coco_thresholds(protocol)
+        self.protocol, self.ious = protocol, protocol.with_coco_thresholds()
         for name in ("scores", "precision", "recall"):
             self.register_buffer(name, torch.zeros(1 + len(self.ious), _POINTS))
 
@@ -71,12 +71,6 @@ class OperatingPoints(nn.Module):
         return OperatingPoint(
             *(float(table[row, reached[-1]]) for table in (self.scores, self.precision, self.recall))
         )
-
-
-def protocol_and_coco_thresholds(protocol: Protocol) -> tuple[float, ...]:
-    """The IoU thresholds at which a fuser can answer, in rising order."""
-    both = (*Protocol.named("coco").thresholds, *protocol.thresholds)
-    return tuple(sorted({round(threshold, 6) for threshold in both}))
 
 
 def reaches(thresholds: Sequence[float], iou: float) -> bool:

@@ -6,7 +6,6 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from d2r.evaluation.protocol import Protocol
 from d2r.features.neighbourhood import Neighbours
 from d2r.features.scene import trust
 from d2r.ops.boxes import clip
@@ -47,7 +46,7 @@ class NeighbourNet(Stage, part="net"):
 
     def build(self, layout: Layout) -> Layout:
         asked = {round(value, 6) for value in layout.protocol.thresholds}
-        self.thresholds = tuple(sorted({*asked, *(round(v, 6) for v in Protocol.named("coco").thresholds)}))
+        self.thresholds = layout.protocol.with_coco_thresholds()
         self.protocol, self.spreads = (
             replace(layout.protocol, thresholds=self.thresholds),
             self.spread and len(asked) > 1,
