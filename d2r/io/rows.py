@@ -1,10 +1,10 @@
 """What every reader returns: columns as the file has them, before options and checks."""
 
 import re
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +16,6 @@ from d2r.data.images import ImageId, Images
 from d2r.errors import InputError
 
 Array = NDArray[Any]
-Value = TypeVar("Value", bound=Hashable)
 
 
 @dataclass(kw_only=True)
@@ -58,12 +57,6 @@ class Numbering(dict[Any, int]):
 
     def encode(self, values: Iterable[Any]) -> Array:
         return np.fromiter(map(self.__getitem__, values), np.int64)
-
-
-def factorize(values: Iterable[Value]) -> tuple[Array, list[Value]]:
-    """(N,) codes, and the distinct values in the order that they first come."""
-    numbering = Numbering()
-    return numbering.encode(values), list(numbering)
 
 
 def name_labels(codes: Array, names: Sequence[str]) -> tuple[Array, Classes]:

@@ -1,29 +1,32 @@
 """PASCAL VOC annotations: one XML file an image, in pixels that count from 1, inclusively."""
 
-import gc
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
-from xml.etree.ElementTree import Element, ParseError, XMLParser
 from xml.sax.saxutils import escape
 
-import defusedxml.ElementTree
 import numpy as np
+import pyarrow.compute as pc
 
 from d2r.data.image_ids import without_suffix
 from d2r.data.images import Images
 from d2r.data.tables import BoxTable, GroundTruth
 from d2r.errors import InputError
+from d2r.io.cells import Where, codes_of, first_true, numbers
 from d2r.io.folders import file_stems, ids_of, list_files, output_folder
 from d2r.io.options import ReadOptions
 from d2r.io.outgoing import boxes_of, class_texts
-from d2r.io.rows import Array, Rows, class_labels, factorize, image_sizes
+from d2r.io.rows import Array, Rows, class_labels, image_sizes
+from d2r.io.xml_columns import Layout, read_columns
 
 POSES = ("Unspecified", "Frontal", "Rear", "Left", "Right")
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
-_TAGS = ("name", "difficult", "truncated", "occluded", "pose")
+_LAYOUT = Layout(
+    head=("filename", "size/height", "size/width"),
+    record="object",
+    fields=("name", "difficult", "truncated", "occluded", "pose", *(f"bndbox/{tag}" for tag in _CORNERS)),
+)
 _FLAGS = {
     "": False,
     "0": False,
@@ -34,77 +37,50 @@ _FLAGS = {
     "true": True,
     "yes": True,
 }
-_NO_BOX = Element("bndbox")
+_MAYBE_THOUSANDS = r"^\s*-?[1-9]\d{0,2},\d{3}\s*$"
 
 
-@contextmanager
-def _without_collecting() -> Iterator[None]:
-    """A tree has no cycles, and searching it for some takes as long as parsing it."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
-
-
-@_without_collecting()
 def read(path: Path, options: ReadOptions, truth: bool) -> Rows:
-    if not truth:
-        raise InputError(f"{path}: VOC XML is ground truth; detections are one text file a class")
-    files = list_files(path, ".xml")
-    paths, ids, names, sizes, counts = [], [], [], [], []
-    texts: dict[str, list[str | None]] = {tag: [] for tag in (*_TAGS, *_CORNERS)}
-    for stem, file in zip(ids_of(files), files.values(), strict=True):
-        root = _parse(file)
-        objects = root.findall("object")
-        if root.tag.lower() != "annotation" and not objects:
-            continue  # somebody else's XML
-        boxes = [_NO_BOX if (box := item.find("bndbox")) is None else box for item in objects]
-        for tag, column in texts.items():
-            column.extend([item.findtext(tag) for item in (boxes if tag in _CORNERS else objects)])
-        paths.append(file)
-        ids.append(stem)
-        names.append(_image_file(stem, root.findtext("filename")))
-        sizes.append([_size(root.find("size"), side) for side in ("height", "width")])
-        counts.append(len(objects))
-    if not ids:
+    if not (files := list_files(path, ".xml")):
         raise InputError(f"{path}: holds no VOC annotations")
-    image = np.repeat(np.arange(len(ids)), counts)
+    paths = list(files.values())
+    roots, heads, objects, file = read_columns(paths, _LAYOUT)
+    ours = np.array([root.lower() == "annotation" for root in roots])  # the rest is somebody else's XML
+    ours[file] = True
+    if not ours.any():
+        raise InputError(f"{path}: holds no VOC annotations")
+    ids = [stem for stem, kept in zip(ids_of(files), ours, strict=True) if kept]
+    stated, *sides = (column.to_pylist() for column in heads.filter(ours).columns)
+    names = list(map(_image_file, ids, stated))
+    sizes = image_sizes([(_size(height), _size(width)) for height, width in zip(*sides, strict=True)])
 
     def where(row: int) -> str:
-        return f"{paths[image[row]]}: object {row - sum(counts[: image[row]]) + 1}"
+        return f"{paths[file[row]]}: object {row - np.searchsorted(file, file[row]) + 1}"
 
-    def decoded(tag: str, convert: Any, expected: str) -> tuple[Array, list[Any]]:
-        codes, values = factorize(texts.pop(tag))
+    def decoded(tag: str, convert: Callable[[str], Any], expected: str) -> tuple[Array, list[Any]]:
+        codes, values = codes_of(objects[tag])
         for code, value in enumerate(values):
             try:
                 values[code] = convert((value or "").strip())
-            except (ValueError, KeyError, IndexError):
+            except LookupError:
                 problem = "is missing or empty" if not value else f"is {value!r}, not {expected}"
                 raise InputError(f"{where(int((codes == code).argmax()))}: <{tag}> {problem}") from None
         return codes, values
 
-    def values_of(tag: str, convert: Any, expected: str, dtype: type) -> Array:
-        codes, values = decoded(tag, convert, expected)
-        return np.array(values, dtype=dtype)[codes]
-
-    flags = {
-        tag: values_of(tag, lambda text: _FLAGS[text.lower()], "0 or 1", bool)
-        for tag in ("difficult", "truncated", "occluded")
-        if any(texts[tag])
-    }
-    if any(texts["pose"]):
-        poses = {pose: number for number, pose in enumerate(POSES)}
-        flags["pose"] = values_of("pose", lambda text: poses.get(text.title(), 0), "a pose", np.int64)
+    flags = {}
+    for tag in ("difficult", "truncated", "occluded", "pose"):
+        if objects[tag].null_count < len(objects):
+            codes, values = decoded(tag, _pose if tag == "pose" else _flag, "0 or 1")
+            flags[tag] = np.array(values)[codes]
     labels, classes = class_labels(*decoded("name", lambda text: text[0] and text, "a name"))
     return Rows(
-        boxes=np.stack([values_of(tag, _number, "a number", np.float64) for tag in _CORNERS], 1),
+        boxes=np.stack(
+            [_corner(objects[f"bndbox/{tag}"].combine_chunks(), tag, where) for tag in _CORNERS], 1
+        ),
         labels=labels,
         classes=classes,
-        image=image,
-        images=Images(ids, names if any(names) else None, image_sizes(sizes)),
+        image=(ours.cumsum() - 1)[file],
+        images=Images(ids, names if any(names) else None, sizes),
         crowd=flags.pop("difficult", None),
         extras=flags,
         where=where,
@@ -113,29 +89,28 @@ def read(path: Path, options: ReadOptions, truth: bool) -> Rows:
     )
 
 
-def _parse(file: Path) -> Element:
-    data = file.read_bytes()
-    # The safe parser is several times slower, and a file without declarations has no entities to expand.
-    plain = b"<!" not in data and b"\0" not in data
-    parser = XMLParser() if plain else defusedxml.ElementTree.XMLParser()
+def _flag(text: str) -> bool:
+    return _FLAGS[text.lower()]
+
+
+def _pose(text: str) -> int:
+    return POSES.index(text.title()) if text.title() in POSES else 0
+
+
+def _corner(column: Any, tag: str, where: Where) -> Array:
+    """(N,) float64. A folder's files may differ in their decimal mark, so each comma is judged alone."""
+    if column.null_count:
+        raise InputError(f"{where(first_true(column.is_null()))}: <{tag}> is missing or empty")
+    has_comma = pc.match_substring(column, ",")
+    commas = column.filter(has_comma)
+    unclear = pc.match_substring_regex(commas, _MAYBE_THOUSANDS)
+    points = pc.if_else(unclear, commas, pc.replace_substring(commas, ",", "."))
+    return numbers({f"<{tag}>": pc.replace_with_mask(column, has_comma, points)}, where)[f"<{tag}>"]
+
+
+def _size(text: str | None) -> float:
     try:
-        parser.feed(data.lstrip() if plain else data)
-        return parser.close()
-    except defusedxml.DefusedXmlException:
-        raise InputError(f"{file}: declares XML entities, which d2r does not expand") from None
-    except (ParseError, ValueError, LookupError) as error:
-        raise InputError(f"{file}: is not valid XML: {error}") from None
-
-
-def _number(text: str) -> float:
-    if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
-        raise ValueError("the comma may be a decimal point or separate thousands")
-    return float(text.replace(",", "."))
-
-
-def _size(size: Element | None, side: str) -> float:
-    try:
-        return 0 if size is None else _number(size.findtext(side) or "")
+        return 0 if not text or re.match(_MAYBE_THOUSANDS, text) else float(text.replace(",", "."))
     except ValueError:
         return 0
 

@@ -1,3 +1,5 @@
+from xml.etree import ElementTree
+
 import numpy as np
 import pytest
 
@@ -49,6 +51,59 @@ def test_entities_are_not_expanded(encoding, put):
         d2r.read_truth(put("1.xml", text.encode(encoding)))
 
 
+def test_an_external_definition_is_not_read(put):
+    definition = put("names.dtd", '<!ENTITY a "cat">')
+    head = f'<!DOCTYPE annotation SYSTEM "{definition}">'
+    assert len(d2r.read_truth(put("1.xml", head + xml()))) == 1
+    with pytest.raises(InputError, match="undefined entity"):
+        d2r.read_truth(put("1.xml", head + xml().replace("cat", "&a;")))
+
+
+def test_each_file_has_its_own_encoding_root_and_decimal_mark(put, rows):
+    text = xml().replace("cat", "caf&#233; &amp; <![CDATA[thé]]>")
+    contents = [
+        f'\n<?xml version="1.0"?>{text}',
+        f'<?xml version="1.0" encoding="ISO-8859-1"?>{text}'.encode("latin-1"),
+        f"\ufeff{text}".encode("utf-16-le"),
+        f"\ufeff{text}".encode("utf-16-be"),
+        text.replace("annotation>", "Annotation>"),
+        text.replace("annotation>", "doc>"),
+        text.replace("<annotation>", '<annotation xmlns="urn:labels" verified="yes">'),
+        text.replace("12.5", " 12,5 "),
+    ]
+    for number, content in enumerate(contents):
+        put(f"a/{number}-other.xml", "<project><filename>x.png</filename></project>")
+        folder = put(f"a/{number}.xml", content).parent
+    expected = [(str(number), "café & thé", [11.5, 20, 60, 60]) for number in range(len(contents))]
+    assert rows(d2r.read_truth(folder)) == expected
+
+
+def test_tags_come_in_any_order_and_stay_with_their_file_and_object(put):
+    plain, hard = (
+        f"<object>{BOX}{flag}<name>cat</name></object>" for flag in ("", "<difficult>1</difficult>")
+    )
+    put("a/1.xml", "<annotation/>")
+    put("a/2.xml", f"<annotation><filename/>{plain}<size><height>5</height></size>{hard}</annotation>")
+    truth = d2r.read_truth(put("a/3.xml", xml()).parent)
+    assert truth.image.tolist() == [1, 1, 2] and truth.crowd.tolist() == [False, True, False]
+    assert truth.images.files == [None, None, "3.png"]
+    assert truth.images.sizes.tolist() == [[0, 0], [5, 0], [100, 200]]
+
+
+def test_real_annotations_agree_with_element_tree(real_data, rows):
+    folder, corners = real_data / "voc07/Annotations", (("xmin", 1), ("ymin", 1), ("xmax", 0), ("ymax", 0))
+    expected = [
+        (
+            file.stem,
+            item.findtext("name"),
+            [float(item.findtext(f"bndbox/{tag}")) - less for tag, less in corners],
+        )
+        for file in sorted(folder.glob("*.xml"))
+        for item in ElementTree.parse(file).findall("object")
+    ]
+    assert rows(d2r.read_truth(folder)) == expected
+
+
 def test_comments_other_xml_and_strays_do_no_harm(put):
     put("a/pom.xml", "<project/>"), put("a/._1.xml", b"\0\5"), put("a/notes.txt", "hello")
     truth = d2r.read_truth(put("a/1.XML", "\ufeff<!-- checked -->\r\n" + xml()).parent)
@@ -63,11 +118,22 @@ def test_comments_other_xml_and_strays_do_no_harm(put):
         (xml(box=BOX.replace("21", "1,021")), "object 1: <ymin> is '1,021'"),
         (xml(box=BOX.replace("21", "nan")), "object 1: the box .* NaN"),
         (xml().replace(" cat ", ""), "object 1: <name> is missing"),
+        (xml().replace("</object>", "</object><object/>"), "object 2: <name> is missing"),
+        (xml().replace("<object>", "<object>" + BOX), "object 1: <xmin> is given twice"),
+        (xml().replace("<size>", "<size><width>9</width>"), "<width> is given twice"),
         (xml()[:-5], "not valid XML"),
+        (xml().removesuffix("</annotation>"), "not valid XML"),
+        (xml().replace("cat", "\n\ncat & dog"), "not valid XML.*line 3"),
+        (xml().replace("cat", "&a;"), "undefined entity"),
+        (xml() + xml(), "not valid XML"),
+        (xml() + f"<object><name>cat</name>{BOX}</object>", "not valid XML"),
+        (xml().replace("</annotation>", "<!-- "), "not valid XML"),
+        (xml().replace("cat", "café").encode("cp1252"), "not utf-8 text"),
+        ("", "not valid XML"),
     ],
 )
 def test_bad_annotations_are_named(content, message, put):
-    put("a/1.xml", xml())
+    put("a/1.xml", xml()), put("a/3.xml", xml("<!-- checked -->"))
     with pytest.raises(InputError, match=rf"2\.xml: .*{message}"):
         d2r.read_truth(put("a/2.xml", content).parent)
 
