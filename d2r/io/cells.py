@@ -22,6 +22,10 @@ def first_true(mask: Any) -> int:
     return pc.index(pc.fill_null(mask, False), True).as_py()
 
 
+def first_row(codes: Array, code: int) -> int:
+    return int((codes == code).argmax())
+
+
 def numbers(columns: Mapping[str, Any], where: Where, decimal_comma: bool = False) -> dict[str, Array]:
     """Each column as (N,) float64, with NaN for a null.
 
@@ -104,9 +108,7 @@ def flags(column: Any, name: str, where: Where) -> Array:
     words = [str(value or 0).strip().lower().removesuffix(".0") or "0" for value in values]
     for code, word in enumerate(words):
         if word not in ("0", "1", "true", "false", "yes", "no"):
-            raise InputError(
-                f"{where(int((codes == code).argmax()))}: {name} is {values[code]!r}, not 0 or 1"
-            )
+            raise InputError(f"{where(first_row(codes, code))}: {name} is {values[code]!r}, not 0 or 1")
     return np.array([word in ("1", "true", "yes") for word in words], dtype=bool)[codes]
 
 

@@ -109,15 +109,16 @@ def _rows(pieces: Iterable[Sequence[_Result]], path: Path, ids: Numbering, recor
             np.fromiter([r.category_id for r in piece], np.int64, len(piece)),
             ids.encode([r.image_id for r in piece]),
             names.encode([r.category_name for r in piece]),
+            [any(r.score is not None for r in piece)],
         )
         for piece in pieces
     ]
-    boxes, scores, labels, image, name = map(np.concatenate, zip(*parts, strict=True))
+    boxes, scores, labels, image, name, scored = map(np.concatenate, zip(*parts, strict=True))
     labels, classes = ids_and_names(labels, name, list(names)) if any(names) else (labels, Classes())
     listed = list(ids)
     return Rows(
         boxes=boxes.reshape(-1, 4),
-        scores=None if len(scores) > 1 and np.isnan(scores).all() else scores,
+        scores=scores if scored.any() else None,
         labels=labels,
         image=image,
         images=Images(listed),

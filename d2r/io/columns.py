@@ -13,7 +13,7 @@ from d2r.data.hints import option
 from d2r.data.images import ImageId, Images
 from d2r.data.tables import BoxTable, Detections, GroundTruth
 from d2r.errors import InputError
-from d2r.io.cells import Where, codes_of, first_true, flags, is_text, numbers
+from d2r.io.cells import Where, codes_of, first_row, first_true, flags, is_text, numbers
 from d2r.io.fields import CLASS_FIELDS, all_fields, box_fields, field_of, plain, spellings
 from d2r.io.options import ReadOptions
 from d2r.io.outgoing import boxes_of, class_texts, scores_of
@@ -74,7 +74,7 @@ def image_codes(column: Any, where: Where) -> tuple[Array, list[ImageId]]:
             problem = (
                 "is empty" if name in ("", None) else f"is {str(name)[:40]!r}, not a whole number or text"
             )
-            raise InputError(f"{where(int((image == code).argmax()))}: the image id {problem}")
+            raise InputError(f"{where(first_row(image, code))}: the image id {problem}")
     return image, ids
 
 
@@ -101,7 +101,8 @@ def table_rows(
     """Rows from a column for each field. A row without a box lists an image that has none."""
     image, images = images_of(columns, where, unescape)
     corners, box_format = box_fields(columns) or (("x", "y", "w", "h"), "xywh")
-    if box_fields(columns) is None or "w" not in corners:  # then a width is not the box's
+    plainly_named = "image_width" in columns and "image_height" in columns
+    if box_fields(columns) is None or "w" not in corners:  # then a width may be the image's
         for side, name in (("w", "image_width"), ("h", "image_height")):
             if side in columns:
                 columns.setdefault(name, columns.pop(side))
@@ -110,7 +111,8 @@ def table_rows(
     wanted = (*corners, "score", "area", "image_height", "image_width")
     values = numbers({name: columns[name] for name in wanted if name in columns}, where, decimal_comma)
     boxes = np.stack([values[name] for name in corners], 1)
-    images = _with_sizes(images, image, values, boxes)
+    extents = boxes[:, 2:] - boxes[:, :2] if box_format == "xyxy" else boxes[:, 2:]
+    images = _with_sizes(images, image, values, None if plainly_named else extents)
     blank = np.logical_and.reduce(
         [columns[name].is_null().to_numpy(zero_copy_only=False) for name in corners]
     )
@@ -152,13 +154,13 @@ def _unpacked(column: Any, where: Where) -> list[Any]:
     return [pc.list_element(column, at) for at in range(4)]
 
 
-def _with_sizes(images: Images, image: Array, values: dict[str, Array], boxes: Array) -> Images:
-    """A width and height are the image's if all of its rows agree, and they are not the box's."""
+def _with_sizes(images: Images, image: Array, values: dict[str, Array], extents: Array | None) -> Images:
+    """A width and height are the image's if all of its rows agree, and they are not the (N, 2) boxes'."""
     if "image_height" not in values or "image_width" not in values:
         return images
     each, sizes = np.stack([values["image_height"], values["image_width"]], 1), np.zeros((len(images), 2))
     sizes[image] = each
-    of_box = np.allclose(each[:, ::-1], boxes[:, 2:] - boxes[:, :2], atol=1.01)
+    of_box = extents is not None and np.allclose(each[:, ::-1], extents, atol=1.01)
     agree = np.array_equal(sizes[image], each, equal_nan=True)
     return replace(images, sizes=image_sizes(sizes)) if agree and not of_box else images
 
@@ -167,8 +169,14 @@ def _classes(columns: dict[str, Any], size: int, where: Where, unescape: Unescap
     ids, named = None, None
     for field in (name for name in CLASS_FIELDS if name in columns):
         codes, values = codes_of(columns[field])
-        if None in values and (field != "name" or ids is None):
-            raise InputError(f"{where(int((codes == values.index(None)).argmax()))}: the class is empty")
+        for code, value in enumerate(values):
+            if value in (None, ""):
+                if field != "name" or ids is None:
+                    raise InputError(f"{where(first_row(codes, code))}: the class is empty")
+            elif isinstance(value, bytes | list | dict):
+                raise InputError(
+                    f"{where(first_row(codes, code))}: the class is {value!r:.40}, not a number or text"
+                )
         words = ["" if value is None else str(value) for value in values]
         labels, classes = class_labels(codes, words)
         if classes.numbered and ids is None and field != "name":

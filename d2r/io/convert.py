@@ -17,7 +17,7 @@ from d2r.data.tables import BoxTable, Detections, GroundTruth
 from d2r.errors import InputError
 from d2r.io.names import apply_class_map, read_class_map, read_names
 from d2r.io.options import ReadOptions
-from d2r.io.rows import Rows
+from d2r.io.rows import Rows, pixel_scale
 
 log = logging.getLogger("d2r")
 Table = TypeVar("Table", bound=BoxTable)
@@ -92,9 +92,7 @@ def _in_pixels(table: Table, rows: Rows, options: ReadOptions) -> Table:
         if rows.one_based:
             table.boxes[:, : 4 if options.box_format in ("xywh", "cxcywh") else 2] -= 1
         return table
-    sizes = table.images.sizes
-    sizes = table.image.new_zeros(len(table.images), 2) if sizes is None else sizes
-    scale = sizes.flip(1).repeat(1, 2)[table.image]
+    scale = pixel_scale(table)
     # Rounding undoes the error of the division, so that whole pixels come back whole.
     table = replace(table, boxes=(table.boxes * scale).round(decimals=6))
     listed = torch.ones_like(table.image, dtype=torch.bool)
@@ -114,7 +112,8 @@ def _in_pixels(table: Table, rows: Rows, options: ReadOptions) -> Table:
 
 def _with_classes(table: Table, path: Path, options: ReadOptions) -> Table:
     classes = table.classes
-    offset = options.class_offset if classes.numbered else 0
+    classless = len(table) and not classes.names and bool((table.labels == NO_CLASS).all())
+    offset = options.class_offset if classes.numbered and not classless else 0
     if offset:
         table = replace(table, labels=table.labels + offset)
         if isinstance(table, GroundTruth):  # its names define its classes, so they move along

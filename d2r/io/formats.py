@@ -25,7 +25,7 @@ def resolve(path: Path, options: ReadOptions, truth: bool) -> tuple[Path, ReadOp
     if not path.exists():
         raise InputError(f"{path}: no such file or folder")
     if path.is_dir() and written_format(path) is None:
-        inner = ("labels", "Annotations") if truth else ("labels",)
+        inner = ["labels"] * (options.format != "voc") + ["Annotations"] * truth
         path = next((path / name for name in inner if (path / name).is_dir()), path)
     options = replace(options, format=options.format or _guess(path, options, truth))
     if (

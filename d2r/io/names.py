@@ -15,6 +15,8 @@ from d2r.io.rows import read_text, typed_ids
 def read_names(names: AnyPath | Sequence[str] | Mapping[int, str]) -> dict[int, str]:
     """The name of each class id. A list, or a file with a name on each line, counts from 0."""
     if isinstance(names, Mapping):
+        if wrong := [label for label in names if not str(label).removeprefix("-").isdecimal()]:
+            raise InputError(f"names must map class ids to names, but {wrong[0]!r} is not an id")
         return {int(label): str(name) for label, name in names.items()}
     if not isinstance(names, str | PathLike):
         return dict(enumerate(map(str, names)))

@@ -7,7 +7,7 @@ from d2r.data.box_formats import from_xyxy
 from d2r.data.hints import option
 from d2r.data.tables import BoxTable, Detections
 from d2r.errors import InputError
-from d2r.io.rows import Array
+from d2r.io.rows import Array, pixel_scale
 
 
 def boxes_of(table: BoxTable, box_format: str = "xyxy", normalized: bool = False) -> Array:
@@ -15,9 +15,7 @@ def boxes_of(table: BoxTable, box_format: str = "xyxy", normalized: bool = False
     boxes = from_xyxy(table.boxes.detach().double(), box_format).numpy()
     if not normalized:
         return boxes.round(6)
-    sizes = table.images.sizes
-    sizes = table.image.new_zeros(len(table.images), 2) if sizes is None else sizes
-    scale = sizes.flip(1).repeat(1, 2)[table.image].numpy()
+    scale = pixel_scale(table).numpy()
     if not scale.all():
         name = table.images.ids[int(table.image[int(scale.all(1).argmin())])]
         raise InputError(f"normalised boxes need the size of image {name!r}; give it with {option('images')}")

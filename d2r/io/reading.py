@@ -68,6 +68,7 @@ def read_images(path: AnyPath) -> Images:
                 return images
             if not list_files(Path(path), ".xml"):
                 raise InputError(f"{path}: holds neither images nor VOC annotations")
+            return read_truth(path, format="voc").images
     return read_truth(path).images
 
 

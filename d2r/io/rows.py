@@ -13,6 +13,7 @@ from torch import Tensor
 
 from d2r.data.classes import Classes
 from d2r.data.images import ImageId, Images
+from d2r.data.tables import BoxTable
 from d2r.errors import InputError
 
 Array = NDArray[Any]
@@ -97,6 +98,13 @@ def image_sizes(heights_and_widths: object) -> Tensor:
     """(I, 2) int64; anything that is not a positive number is unknown."""
     sizes = np.array(heights_and_widths, dtype=np.float64).reshape(-1, 2)
     return torch.from_numpy(np.where((sizes > 0) & (sizes < 2**31), sizes, 0).round().astype(np.int64))
+
+
+def pixel_scale(table: BoxTable) -> Tensor:
+    """(N, 4) the width, height, width and height of each box's image; 0 where unknown."""
+    sizes = table.images.sizes
+    sizes = table.image.new_zeros(len(table.images), 2) if sizes is None else sizes
+    return sizes.flip(1).repeat(1, 2)[table.image]
 
 
 def read_text(path: Path) -> str:

@@ -1,5 +1,6 @@
 """One text file an image: ``class score x1 y1 x2 y2``, or ``class x1 y1 x2 y2 [difficult]`` for objects."""
 
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -7,8 +8,10 @@ from typing import Any
 import numpy as np
 import pyarrow.compute as pc
 
+from d2r.data.hints import option
 from d2r.data.images import Images
 from d2r.data.tables import BoxTable, Detections, GroundTruth
+from d2r.errors import InputError
 from d2r.io.cells import grouped, joined, texts
 from d2r.io.fields import parse_fields
 from d2r.io.folders import OutputFolder, file_stems, ids_of, list_files, output_folder
@@ -30,8 +33,19 @@ def read_files(files: dict[str, Path], options: ReadOptions, truth: bool) -> Row
     scored = not truth and (options.score is None or lines.first_count() > 5)
     fields = parse_fields(options.fields or f"class {'score' * scored} x1 y1 x2 y2")
     rows = rows_from(lines.split(fields), lines.file, Images(ids_of(files)), lines.where)
+    if options.fields is None and _ends_in_flags(rows):
+        raise InputError(
+            f"{lines.where(0)}: the lines seem to end in a 0 or 1 after the box; "
+            f"give their order, such as {option('fields', 'class,x1,y1,x2,y2,difficult')}"
+        )
     rows.crowd = difficult if rows.crowd is None else rows.crowd
     return rows
+
+
+def _ends_in_flags(rows: Rows) -> bool:
+    """Names may hold spaces, so ``dog 10 10 20 20 0`` also reads as the class ``dog 10`` with y2 = 0."""
+    swallowed = [re.search(r"\s-?\d+$", name) for name in rows.classes.names.values()]
+    return bool(swallowed) and all(swallowed) and bool(np.isin(rows.boxes[:, 3], (0, 1)).all())
 
 
 def write(tables: Iterable[BoxTable], path: Path, truth: bool, fields: object) -> None:

@@ -13,7 +13,7 @@ from d2r.data.image_ids import without_suffix
 from d2r.data.images import Images
 from d2r.data.tables import BoxTable, GroundTruth
 from d2r.errors import InputError
-from d2r.io.cells import Where, codes_of, first_true, numbers
+from d2r.io.cells import Where, codes_of, first_row, first_true, numbers
 from d2r.io.folders import file_stems, ids_of, list_files, output_folder
 from d2r.io.options import ReadOptions
 from d2r.io.outgoing import boxes_of, class_texts
@@ -64,7 +64,7 @@ def read(path: Path, options: ReadOptions, truth: bool) -> Rows:
                 values[code] = convert((value or "").strip())
             except LookupError:
                 problem = "is missing or empty" if not value else f"is {value!r}, not {expected}"
-                raise InputError(f"{where(int((codes == code).argmax()))}: <{tag}> {problem}") from None
+                raise InputError(f"{where(first_row(codes, code))}: <{tag}> {problem}") from None
         return codes, values
 
     flags = {}
@@ -72,7 +72,7 @@ def read(path: Path, options: ReadOptions, truth: bool) -> Rows:
         if objects[tag].null_count < len(objects):
             codes, values = decoded(tag, _pose if tag == "pose" else _flag, "0 or 1")
             flags[tag] = np.array(values)[codes]
-    labels, classes = class_labels(*decoded("name", lambda text: text[0] and text, "a name"))
+    labels, classes = class_labels(*decoded("name", _name, "a name"))
     return Rows(
         boxes=np.stack(
             [_corner(objects[f"bndbox/{tag}"].combine_chunks(), tag, where) for tag in _CORNERS], 1
@@ -87,6 +87,12 @@ def read(path: Path, options: ReadOptions, truth: bool) -> Rows:
         one_based=True,
         lists_images=True,
     )
+
+
+def _name(text: str) -> str:
+    if not text:
+        raise LookupError
+    return text.replace("\N{NO-BREAK SPACE}", " ")
 
 
 def _flag(text: str) -> bool:
@@ -119,9 +125,8 @@ def _image_file(stem: str, stated: str | None) -> str | None:
     """Only the suffix of ``<filename>`` is trusted: files get renamed, and the tag stays."""
     if not stated or not stated.strip():
         return None
-    return without_suffix(stem) + PurePosixPath(stated.strip()).suffix * (
-        without_suffix(stated.strip()) != stated.strip()
-    )
+    suffix = "".join(stated.strip().rpartition(".")[1:])
+    return without_suffix(stem) + ("" if without_suffix(suffix) else suffix)
 
 
 def write(tables: Iterable[BoxTable], path: Path, truth: bool, fields: object) -> None:

@@ -1,6 +1,7 @@
 """PASCAL VOC results: one text file a class, ``image score x1 y1 x2 y2``, in pixels that count from 1."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
 from pathlib import Path
@@ -80,6 +81,8 @@ def write(tables: Iterable[BoxTable], path: Path, truth: bool, fields: object) -
             assert isinstance(table, Detections)
             stems = file_stems(table.images)
             require_one_line(stems)
+            if repeated := [stem for stem, count in Counter(stems).items() if count > 1]:
+                raise InputError(f"{path}: two images would both be written as {repeated[0]!r}")
             boxes = (boxes_of(table) + np.array([1, 1, 0, 0])).round(6)
             lines = joined([texts(stems, table.image.numpy()), texts(scores_of(table)), *map(texts, boxes.T)])
             codes, names = class_texts(table)

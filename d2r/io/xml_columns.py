@@ -70,7 +70,9 @@ def read_columns(files: Sequence[Path], layout: Layout) -> Columns:
         records.append(record.select(layout.fields))
         positions.append(record["<file>"].to_numpy().astype(np.int64) + len(roots))
         roots += [root] * size
-    return Columns(roots, *map(pa.Table.from_batches, (heads, records)), np.concatenate(positions))
+    return Columns(
+        roots, pa.Table.from_batches(heads), pa.Table.from_batches(records), np.concatenate(positions)
+    )
 
 
 def _body(file: Path) -> tuple[str, bytes]:

@@ -108,7 +108,7 @@ def test_coco_files_load_no_other_parser(put):
     path = put("a.json", json.dumps([RESULT]))
     code = (
         f"import sys, d2r; d2r.write_detections(d2r.read_detections({str(path)!r}), {str(path)!r});"
-        "print([name for name in ('pyarrow', 'pandas', 'PIL', 'yaml', 'defusedxml') if name in sys.modules])"
+        "print([name for name in ('pyarrow', 'pandas', 'PIL', 'yaml', 'xml2arrow') if name in sys.modules])"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "[]\n"
 
@@ -120,3 +120,10 @@ def test_real_truth_agrees_with_pycocotools(real_data):
     assert truth.area.tolist() == [item["area"] for item in objects]
     assert truth.crowd.tolist() == [bool(item["iscrowd"]) for item in objects]
     assert truth.boxes[:, 3].tolist() == [item["bbox"][1] + item["bbox"][3] for item in objects]
+
+
+def test_a_given_score_stands_in_for_missing_scores_but_not_for_nan(put):
+    lone = {key: value for key, value in RESULT.items() if key != "score"}
+    assert d2r.read_proposals(put("a.json", json.dumps([lone]))).scores.tolist() == [1]
+    with pytest.raises(InputError, match=r"record 0.*NaN"):
+        d2r.read_proposals(put("a.json", json.dumps([RESULT | {"score": float("nan")}] * 2)))

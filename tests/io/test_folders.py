@@ -142,3 +142,12 @@ def test_missing_and_empty_paths_are_named(read, tmp_path):
     for name in ("missing.json", "empty"):
         with pytest.raises(InputError, match=name):
             read(tmp_path / name)
+
+
+def test_a_flag_after_the_box_is_not_read_as_a_corner(put, rows):
+    folder = put("a/1.txt", "dog 20 20 60 60 0\ncat 20 20 60 60 1").parent
+    with pytest.raises(InputError, match=r"line 1: .*0 or 1 after the box"):
+        d2r.read_truth(folder)
+    truth = d2r.read_truth(folder, fields="class,x1,y1,x2,y2,difficult")
+    assert rows(truth) == [("1", "dog", A), ("1", "cat", A)] and truth.crowd.tolist() == [False, True]
+    assert rows(d2r.read_truth(put("b/1.txt", "limit 30 20 20 60 60").parent)) == [("1", "limit 30", A)]

@@ -156,3 +156,29 @@ def test_a_source_remembers_how_its_classes_were_changed(put):
 def test_a_class_beyond_the_names_is_refused(put):
     with pytest.raises(InputError, match="class 2 is not among the 2 names"):
         d2r.read_detections(put("a.csv", CLEAN.replace("Äpfel", "2")), names=put("n.txt", "cat\ndog\n"))
+
+
+def test_a_boxs_size_is_not_taken_for_the_images_nor_the_reverse(put):
+    of_box = 'image,class,bbox,width,height\na,cat,"[10,20,30,40]",30,40'
+    assert d2r.read_truth(put("a.csv", of_box)).images.sizes is None
+    whole = "image,class,x1,y1,x2,y2,image_width,image_height\na,cat,0,0,30,40,30,40"
+    assert d2r.read_truth(put("b.csv", whole)).images.sizes.tolist() == [[40, 30]]
+
+
+def test_blanks_and_bytes_are_not_class_names(put, tmp_path):
+    with pytest.raises(InputError, match="line 3: the class is empty"):
+        d2r.read_truth(put("a.csv", "image,class,x1,y1,x2,y2\na,1,0,0,3,4\na,  ,0,0,3,4"))
+    row = {"image": 1, "class": b"cat", "x1": 0, "y1": 0, "x2": 3, "y2": 4}
+    pd.DataFrame([row]).to_parquet(tmp_path / "a.parquet")
+    with pytest.raises(InputError, match="row 0: the class is b'cat'"):
+        d2r.read_truth(tmp_path / "a.parquet")
+
+
+def test_names_given_the_wrong_way_round_are_refused(put):
+    with pytest.raises(InputError, match="'cat' is not an id"):
+        d2r.read_truth(put("a.csv", "image,class,x1,y1,x2,y2\na,1,0,0,3,4"), names={"cat": 1})
+
+
+def test_an_offset_gives_no_class_to_boxes_without_one(put):
+    found = d2r.read_proposals(put("a.csv", "image,x1,y1,x2,y2\na,0,0,3,4"), class_offset=1)
+    assert found.labels.tolist() == [-1]

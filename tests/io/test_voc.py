@@ -5,6 +5,7 @@ import pytest
 
 import d2r
 from d2r import InputError
+from d2r.io import read_images
 from d2r.io.voc import POSES
 
 BOX = "<bndbox><xmin>12.5</xmin><ymin>21</ymin><xmax>60</xmax><ymax>60</ymax></bndbox>"
@@ -183,3 +184,27 @@ def test_real_results_agree_with_numpy(name, real_data):
     assert found.classes.names == {1: "bicycle"}
     assert np.array_equal(found.scores, values[:, 1])
     assert np.array_equal(found.boxes, values[:, 2:] - [1, 1, 0, 0])
+
+
+def test_a_no_break_space_makes_no_second_class(put):
+    put("a/1.xml", xml().replace("cat", "hot dog"))
+    truth = d2r.read_truth(put("a/2.xml", xml().replace("cat", "hot\xa0dog")).parent)
+    assert truth.classes.names == {1: "hot dog"}
+
+
+@pytest.mark.parametrize(("stated", "file"), [("C:\\v1.2\\old", "1"), ("C:\\v1.2\\old.JPG", "1.JPG")])
+def test_only_an_image_suffix_is_taken_from_a_windows_path(stated, file, put):
+    assert d2r.read_truth(put("1.xml", xml().replace("old.png", stated))).images.files == [file]
+
+
+def test_annotations_are_found_beside_yolo_labels(put, rows):
+    put("a/labels/1.txt", "0 0.5 0.5 0.1 0.1")
+    folder = put("a/Annotations/1.xml", xml()).parent.parent
+    assert rows(d2r.read_truth(folder, format="voc")) == [("1", "cat", [11.5, 20, 60, 60])]
+    assert read_images(folder).sizes.tolist() == [[100, 200]]
+
+
+def test_two_images_with_one_stem_are_not_merged_in_results(put, tmp_path):
+    table = "image,class,score,x1,y1,x2,y2\na.jpg,cat,1,1,1,5,5\na.png,cat,1,1,1,5,5"
+    with pytest.raises(InputError, match="two images would both be written as 'a'"):
+        d2r.write_detections(d2r.read_detections(put("a.csv", table)), tmp_path / "out", format="voc")
