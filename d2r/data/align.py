@@ -4,8 +4,7 @@ import logging
 from collections import Counter
 from dataclasses import replace
 
-from d2r.data.classes import NO_CLASS, Classes, match_classes
-from d2r.data.classes import relabel as relabel
+from d2r.data.classes import NO_CLASS, Classes, match_classes, relabel
 from d2r.data.hints import option
 from d2r.data.misreads import check_reading
 from d2r.data.silence import check_was_run

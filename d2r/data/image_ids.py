@@ -9,6 +9,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import Any
 
 from d2r.errors import InputError
 
@@ -17,6 +18,11 @@ ImageId = int | str
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm")
 _SUFFIX = re.compile("(?:" + "|".join(map(re.escape, (*IMAGE_SUFFIXES, ".dcm", ".heic"))) + ")$", re.I)
 _ZEROS = re.compile(r"(^|/)0+(?=\d+$)")
+
+
+def plain_id(name: Any) -> ImageId:
+    """An element of a tensor or an array as the number or text that it holds. Tensors never equal as keys."""
+    return name.item() if hasattr(name, "item") else name
 
 
 def as_path(name: str) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from d2r.data.image_ids import IdIndex
+from d2r.data.image_ids import IdIndex, plain_id
 from d2r.data.image_ids import ImageId as ImageId
 from d2r.errors import InputError
 
@@ -28,6 +28,13 @@ class Images:
     files: Sequence[str | None] | None = None
     sizes: Tensor | None = None
     folder: Path | None = None
+
+    @staticmethod
+    def of(ids: Iterable[ImageId]) -> "Images":
+        """From ids in any collection, array or tensor. Repeats count once."""
+        if isinstance(ids, str):
+            raise InputError(f"give a list of image ids, not the text {ids!r}")
+        return Images(list(dict.fromkeys(map(plain_id, ids))))
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -60,7 +67,7 @@ class Images:
 
     def select(self, ids: Iterable[ImageId]) -> "Images":
         """The images with these ids, in that order. An id that is not here is an error."""
-        wanted = Images(list(dict.fromkeys(ids)))
+        wanted = Images.of(ids)
         rows = self.locate(wanted)
         if (rows < 0).any():
             raise InputError(f"image {wanted.ids[int(rows.argmin())]!r} is not among the known images")
@@ -82,6 +89,18 @@ class Images:
             (row >= 0 and other.files[row]) or file for row, file in zip(rows.tolist(), own, strict=True)
         ]
         return Images(self.ids, files, sizes, other.folder)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class InMemoryImages(Images):
+    """``Images`` whose pixels are a (3, H, W) tensor each, not files."""
+
+    pixels: Sequence[Tensor] = ()
+
+    def take(self, rows: Tensor) -> "InMemoryImages":
+        part = super().take(rows)
+        assert isinstance(part, InMemoryImages)
+        return replace(part, pixels=[self.pixels[row] for row in rows.tolist()])
 
 
 def union(lists: Sequence[Images]) -> Images:

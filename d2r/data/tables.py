@@ -10,6 +10,7 @@ from torch import Tensor
 
 from d2r.data.adapters import as_fields, checked, flatten
 from d2r.data.classes import Classes
+from d2r.data.image_ids import plain_id
 from d2r.data.images import ImageId, Images
 from d2r.errors import InputError
 from d2r.ops.boxes import at_least_float32
@@ -150,11 +151,11 @@ class Detections(BoxTable):
 
     def subset(self, ids: Iterable[ImageId]) -> Self:
         """The boxes on the images with these ids. An image without boxes still counts."""
-        return self.on(Images(list(dict.fromkeys(ids))).described_by(self.images))
+        return self.on(Images.of(ids).described_by(self.images))
 
     def covering(self, ids: Iterable[ImageId]) -> Self:
         """Declare that the detector was run only on these images, so its silence elsewhere means nothing."""
-        return replace(self, covers=Images(list(dict.fromkeys(ids))))
+        return replace(self, covers=Images.of(ids))
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -229,14 +230,16 @@ def _objects(target: Mapping[str, Any]) -> tuple[Tensor, Tensor, Tensor]:
 
 def _listed(images: Images | Sequence[ImageId] | None, count: int) -> Images:
     if not isinstance(images, Images):
-        images = Images(list(range(count) if images is None else images))
+        images = Images(list(range(count) if images is None else map(plain_id, images)))
     if len(set(images.ids)) != count or len(images) != count:
         raise InputError(f"there are {count} results, but {len(set(images.ids))} different image ids")
     return images
 
 
 def _names(classes: Names) -> dict[int, str]:
-    return dict(classes if isinstance(classes, Mapping) else enumerate(classes or ()))
+    if classes is None:
+        return {}
+    return dict(classes if isinstance(classes, Mapping) else enumerate(map(str, classes)))
 
 
 def _image_column(counts: list[int]) -> Tensor:

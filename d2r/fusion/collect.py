@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from d2r.data.adapters import flatten
-from d2r.data.images import ImageId, Images
-from d2r.data.in_memory import InMemoryImages
+from d2r.data.image_ids import plain_id
+from d2r.data.images import Images, InMemoryImages
 from d2r.data.tables import Detections, GroundTruth, Names
 from d2r.errors import InputError
 from d2r.fusion.ensemble import Detector, image_list
@@ -47,7 +47,7 @@ def collect(
             for name, detector in detectors.items():
                 results[name] += _run(name, detector, images, len(targets))
             targets += [{name: target[name] for name in _TARGET_FIELDS if name in target} for target in given]
-            ids += [_id_of(target) for target in given]
+            ids += [plain_id(target.get("image_id")) for target in given]
             sizes += [image.shape[1:] for image in images]
             pixels += [image.cpu() for image in images if keep_pixels]
     if not targets:
@@ -60,9 +60,8 @@ def collect(
     names |= detector_classes or {}
     found = {name: Detections.from_list(results[name], listed, names.get(name)) for name in detectors}
     # Each detector was run on every image, however few boxes it gave.
-    return {name: own.covering(known) for name, own in found.items()}, GroundTruth.from_list(
-        targets, listed, classes
-    )
+    found = {name: own.covering(known) for name, own in found.items()}
+    return found, GroundTruth.from_list(targets, listed, classes)
 
 
 def _images_and_targets(batch: Any) -> tuple[list[Tensor], Sequence[Mapping[str, Any]]]:
@@ -87,11 +86,6 @@ def _run(name: str, detector: Detector, images: list[Tensor], first: int) -> lis
     flat = flatten(results, torch.device("cpu"), lambda at: f"{name}: image {first + at}")
     rows = zip(*(column.split(flat.counts) for column in flat[:3]), strict=True)
     return [{"boxes": boxes, "scores": scores, "labels": labels} for boxes, scores, labels in rows]
-
-
-def _id_of(target: Mapping[str, Any]) -> ImageId | None:
-    name: Any = target.get("image_id")
-    return name.item() if hasattr(name, "item") else name
 
 
 @contextmanager

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from d2r.data.adapters import flatten
-from d2r.data.images import Images, union
-from d2r.data.in_memory import InMemoryImages
+from d2r.data.images import Images, InMemoryImages, union
 from d2r.data.tables import Detections
 from d2r.errors import InputError
 from d2r.fusion.intake import Intake, Joined

@@ -1,0 +1,28 @@
+import numpy as np
+import pytest
+import torch
+
+import d2r
+
+
+@pytest.mark.parametrize("kind", [torch.tensor, np.array, lambda ids: [torch.tensor([id]) for id in ids]])
+def test_image_ids_may_be_tensors_or_arrays(kind):
+    found, truth = d2r.simulate(5)
+    for table in (found["keen"], truth):
+        part = table.subset(kind([4, 2]))
+        assert part.images.ids == [4, 2] and len(part) == len(table.subset([4, 2])) > 0
+    assert found["keen"].covering(kind([4, 2])).covers.locate(truth.images).tolist() == [-1, 1, -1, 0, -1]
+    again = d2r.Detections.from_list(found["keen"].to_list(), kind([1, 2, 3, 4, 5]))
+    assert len(again.on(truth.images)) == len(found["keen"])
+
+
+def test_one_text_id_is_not_taken_for_its_letters():
+    with pytest.raises(d2r.InputError, match="a list of image ids"):
+        d2r.simulate(5)[0]["keen"].subset("0012")
+
+
+def test_class_names_may_be_an_array():
+    assert d2r.Detections.from_list([], classes=np.array(["cat", "dog"])).classes.names == {
+        0: "cat",
+        1: "dog",
+    }
