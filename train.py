@@ -7,6 +7,7 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
 
 import d2r
+from d2r.pipeline.progress import bars
 from d2r.training.files import FileDataModule
 
 
@@ -39,6 +40,7 @@ class Command(LightningCLI):
         return trainer
 
 
+@bars(True)
 def main(arguments: list[str] | None = None) -> None:
     try:
         Command(
@@ -49,7 +51,7 @@ def main(arguments: list[str] | None = None) -> None:
             auto_configure_optimizers=False,  # the method brings its own
             trainer_defaults={"max_epochs": -1, "num_sanity_val_steps": 0, "log_every_n_steps": 1},
         )
-    except d2r.InputError as error:
+    except (d2r.InputError, FileNotFoundError) as error:
         sys.exit(f"train.py: error: {error}")
 
 

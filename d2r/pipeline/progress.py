@@ -8,12 +8,15 @@ from typing import TypeVar
 from tqdm import tqdm
 
 T = TypeVar("T")
-_shown = ContextVar("shown", default=True)
+_DELAY = 2
+_shown = ContextVar("shown", default=False)
 
 
 def bar(items: Iterable[T], total: int, title: str, unit: str) -> Iterable[T]:
-    """``items``, with a bar that appears once they have taken two seconds."""
-    return tqdm(items, title, total, leave=False, unit=unit, delay=2, disable=not _shown.get())
+    """``items``. Inside ``bars(True)`` and on a terminal, a bar appears once they have taken two seconds."""
+    return tqdm(
+        items, title, total, leave=False, unit=unit, delay=_DELAY, disable=None if _shown.get() else True
+    )
 
 
 @contextmanager

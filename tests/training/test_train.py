@@ -51,9 +51,10 @@ def test_every_config_runs(config):
     fused = fuser({name: d2r.read_detections(f"{name}.json") for name in fuser.sources}, images=truth.images)
     expected = d2r.evaluate(fused, truth, fuser.layout.protocol).mAP
     assert logged(1)["test_mAP"] == pytest.approx(expected, abs=1e-6) and expected > 0.1
-    if config.stem == "net":  # these two restore the checkpoint as `test` does
-        run(f"validate {shared} --ckpt_path {checkpoint}")
-        run(f"predict {shared} --ckpt_path {checkpoint} --out fused.json")
+    if "-" not in config.stem:  # once for each method
+        data = f"{FILES} {LABELS} --ckpt_path {checkpoint}"  # the checkpoint, not a config, says the method
+        run(f"validate {data} --trainer.logger=CSVLogger --trainer.logger.save_dir=.")
+        run(f"predict {data} --out fused.json")
         assert logged(2)["val_mAP"] == pytest.approx(fuser.held_out["fused"], abs=1e-6)
         torch.testing.assert_close(
             d2r.read_detections("fused.json").boxes, fused.boxes.double(), atol=1e-3, rtol=0
@@ -72,3 +73,5 @@ def test_missing_data_and_overlapping_splits_are_refused():
         run("fit")
     with pytest.raises(SystemExit, match="share 10 images"):
         run(f"fit {FILES} {LABELS} --data.split=test.txt")
+    with pytest.raises(SystemExit, match=r"none\.ckpt"):
+        run(f"test {FILES} {LABELS} --ckpt_path none.ckpt")
