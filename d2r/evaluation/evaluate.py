@@ -97,6 +97,8 @@ def matched(found: Detections, truth: GroundTruth, protocol: Protocol, name: str
     """Check a user's detections, line them up with the ground truth and match them."""
     if not isinstance(found, Detections):
         raise InputError(f"{name} must be one detector's Detections, not {type(found).__name__}")
+    if not isinstance(truth, GroundTruth):
+        raise InputError(f"the ground truth must be a GroundTruth, not {type(truth).__name__}")
     broken = ~(found.scores.isfinite() & found.boxes.isfinite().all(1))
     if broken.any():
         raise InputError(f"{name}: box {int(broken.nonzero()[0])} has a score or corner that is not finite")
@@ -113,24 +115,17 @@ def matched(found: Detections, truth: GroundTruth, protocol: Protocol, name: str
 
 def summarise(result: Matched) -> Evaluation:
     """Every standard figure of matched detections."""
-    protocol, ap = result.protocol, result.average_precision()
-    figures = {"mAP": ap, "AP50": at_iou(ap, protocol, 0.5), "AP75": at_iou(ap, protocol, 0.75)}
-    recalls = {"AR": result.recall()}
-    if protocol.name == "coco":
+    by_size, recalls = {}, {"AR": result.recall()}
+    if result.protocol.name == "coco":
         recalls = {"AR1": result.recall(1), "AR10": result.recall(10), **recalls}
         for size, limits in _SIZE_RANGES.items():
-            figures[f"AP_{size}"], recalls[f"AR_{size}"] = result.in_size_range(*limits)
-    return Evaluation(
-        protocol,
-        {name: _defined(values.nanmean().item()) for name, values in (figures | recalls).items()},
-        dict(zip(result.names, map(_defined, ap.mean(0).tolist()), strict=True)),
-        dict(zip(result.names, result.objects.tolist(), strict=True)),
-    )
+            by_size[f"AP_{size}"], recalls[f"AR_{size}"] = result.in_size_range(*limits)
+    return _evaluation(result, result.protocol, result.average_precision(), by_size | recalls)
 
 
 def mean_ap(found: Detections, truth: GroundTruth, protocol: str | Protocol = "coco") -> float:
     """Only the mAP, of detections that already have the ground truth's images and labels."""
-    return Matched(found, truth, Protocol.named(protocol)).average_precision().nanmean().item()
+    return Matched(found, truth, Protocol.named(protocol)).mean_ap()
 
 
 def maximal_map(
@@ -146,7 +141,7 @@ def maximal_map(
     """
     protocol = Protocol.named(protocol, iou=iou)
     uncapped = Protocol(protocol.name, protocol.thresholds, None)
-    sources = {"detections": found} if isinstance(found, Detections) else found
+    sources = found if isinstance(found, Mapping) else {"detections": found}
     if not sources:
         raise InputError("the maximal mAP needs at least one detector")
     best = torch.zeros(len(truth), dtype=torch.float64, device="cpu")
@@ -156,18 +151,23 @@ def maximal_map(
     reached = (best >= best.new_tensor(protocol.thresholds)[:, None]) & ~truth.crowd.cpu()
     recall = best.new_zeros(len(reached), len(result.names))
     recall = recall.index_add_(1, result.truth.labels.cpu(), reached.double()) / result.objects.cpu()
-    figures = {"mAP": recall, "AP50": at_iou(recall, protocol, 0.5), "AP75": at_iou(recall, protocol, 0.75)}
-    return Evaluation(
-        protocol,
-        {name: _defined(values.nanmean().item()) for name, values in figures.items()},
-        dict(zip(result.names, map(_defined, recall.mean(0).tolist()), strict=True)),
-        dict(zip(result.names, result.objects.tolist(), strict=True)),
-    )
+    return _evaluation(result, protocol, recall, {})
 
 
 def at_iou(values: Tensor, protocol: Protocol, iou: float) -> Tensor:
     """The rows of (T, C) values that are at one threshold: one, or none if the protocol lacks it."""
     return values[[row for row, value in enumerate(protocol.thresholds) if math.isclose(value, iou)]]
+
+
+def _evaluation(result: Matched, protocol: Protocol, ap: Tensor, more: dict[str, Tensor]) -> Evaluation:
+    """From the (T, C) AP of ``result``'s classes, and further such tables by name."""
+    figures = {"mAP": ap, "AP50": at_iou(ap, protocol, 0.5), "AP75": at_iou(ap, protocol, 0.75), **more}
+    return Evaluation(
+        protocol,
+        {name: _defined(values.nanmean().item()) for name, values in figures.items()},
+        dict(zip(result.names, map(_defined, ap.mean(0).tolist()), strict=True)),
+        dict(zip(result.names, result.objects.tolist(), strict=True)),
+    )
 
 
 def _defined(value: float) -> float | None:

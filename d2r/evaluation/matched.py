@@ -69,6 +69,9 @@ class Matched:
         objects = each.new_zeros(len(self.labels)).index_add_(0, self.truth.labels, each)
         return self._average(self.ranked, objects, weights.index_select(0, self.found.image))
 
+    def mean_ap(self) -> float:
+        return self.average_precision().nanmean().item()
+
     def recall(self, cap: int | None = None) -> Tensor:
         """(T, C) the share of objects found by the ``cap`` best boxes of each image and class."""
         counts = ~self.truth.crowd[self.target]

@@ -8,6 +8,7 @@ from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
 from d2r.data.tables import Detections, GroundTruth
+from d2r.errors import InputError
 from d2r.evaluation.evaluate import at_iou
 from d2r.evaluation.outcomes import outcomes
 from d2r.evaluation.precision import RankedList, average_precision
@@ -44,6 +45,9 @@ class MeanAP(Metric):
 
     def update(self, found: Detections, truth: GroundTruth) -> None:
         """Add a batch whose two tables refer to the same list of images."""
+        labels = torch.cat([found.labels, truth.labels])
+        for label in labels[(labels < 0) | (labels >= self.classes)][:1].tolist():
+            raise InputError(f"MeanAP's labels run from 0 to {self.classes - 1}, but there is a {label}")
         group, truth_group = (table.image * self.classes + table.labels for table in (found, truth))
         boxes, truth_boxes = found.boxes.double(), truth.boxes.double()
         outcome = outcomes(boxes, found.scores, group, truth_boxes, truth_group, truth.crowd, self.protocol)

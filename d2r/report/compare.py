@@ -26,9 +26,9 @@ from d2r.fusion.fuser import Fuser
 from d2r.fusion.importance import feature_importance
 from d2r.fusion.methods import METHODS
 from d2r.report.comparison import Comparison, Gain, Row
-from d2r.report.sides import two_sides, units
+from d2r.report.sides import two_sides
 from d2r.training.fit import fit
-from d2r.training.split import Groups
+from d2r.training.split import Groups, group_numbers
 
 # Nothing in these stops early, so they are tuned on all the fit images.
 _BASELINES: dict[str, dict[str, Any]] = {
@@ -94,6 +94,8 @@ def compare(
     similar = None if similar is None else [list(names) for names in similar]
     if unknown := [name for name in methods if name not in METHODS]:
         raise InputError(f"unknown method {unknown[0]!r}; the methods are {list(METHODS)}")
+    if not isinstance(found, Mapping):
+        raise InputError(f"give the detections as {{name: Detections}}, not as {type(found).__name__}")
     if several := [name for name, table in found.items() if not isinstance(table, Detections)]:
         raise InputError(f"{several[0]}: compare takes one run of each detector, as Detections")
     plans = _BASELINES | {
@@ -140,11 +142,11 @@ def compare(
         # A fuser misses an input more than a new fit would, so it gets the kinder of absence and silence.
         stand_ins = [None] if refit else [None, found[name].take(slice(0))]
         runs = (_fused(fuser, {**found, name: stand_in}, truth.images, device) for stand_in in stand_ins)
-        reduced[titles[name]] = max((Matched(fused, truth, protocol) for fused in runs), key=_mean_ap)
+        reduced[titles[name]] = max((Matched(fused, truth, protocol) for fused in runs), key=Matched.mean_ap)
 
     if progress:
         print("resampling the images", file=sys.stderr)
-    unit = units(truth.images, groups)
+    unit = group_numbers(truth.images, groups)
     results = {name: diagnosis.matched for name, diagnosis in diagnoses.items()}
     for name, gain in _gains(results, "wbf", unit, seed).items():
         rows[name] = replace(rows[name], gain=gain)
@@ -193,12 +195,8 @@ def _importances(fusers: Mapping[str, Fuser]) -> dict[str, dict[str, float]]:
     return importances
 
 
-def _mean_ap(result: Matched) -> float:
-    return result.average_precision().nanmean().item()
-
-
 def _gains(results: Mapping[str, Matched], baseline: str, unit: torch.Tensor, seed: int) -> dict[str, Gain]:
-    scores = {name: _mean_ap(result) for name, result in results.items()}
+    scores = {name: result.mean_ap() for name, result in results.items()}
     intervals = gain_intervals(results, baseline, unit, seed=seed) if len(results) > 1 else {}
     return {
         name: Gain(scores[name] - scores[baseline], intervals.get(name))

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 
 import torch
-from torch import Tensor
 
 from d2r.data.images import ImageId, Images
 from d2r.errors import InputError
@@ -24,13 +23,13 @@ def two_sides(
     elif fit is None or scored is None:
         given = scored if fit is None else fit
         assert given is not None
-        unit = units(images, groups)
+        unit = group_numbers(images, groups)
         rest = images.take((~torch.isin(unit, unit[images.locate(given)])).nonzero()[:, 0])
         fit, scored = (rest, given) if fit is None else (given, rest)
     else:
         for side_groups, fault in ((None, "is"), (groups, "belongs to a group that is")):
             both = Images([*fit.ids, *scored.ids])
-            unit = images.locate(both) if side_groups is None else units(both, side_groups)
+            unit = images.locate(both) if side_groups is None else group_numbers(both, side_groups)
             for row in torch.isin(unit[len(fit) :], unit[: len(fit)]).nonzero()[:1, 0].tolist():
                 raise InputError(f"evaluation image {scored.ids[row]!r} {fault} also among the fit images")
     if not len(fit) or not len(scored):
@@ -39,8 +38,3 @@ def two_sides(
             + (", in different groups" if groups else "")
         )
     return fit, scored
-
-
-def units(images: Images, groups: Groups | None) -> Tensor:
-    """(I,) a number for each image, shared by those of one group."""
-    return torch.arange(len(images), device="cpu") if groups is None else group_numbers(images, groups)

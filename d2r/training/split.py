@@ -18,7 +18,7 @@ def split_images(
     """The sorted positions of the images that stay, and of about ``share`` of them that are set aside."""
     if not 0 <= share < 1:
         raise InputError(f"the share of images to set aside must be from 0 to under 1, not {share:g}")
-    group = torch.arange(len(images), device="cpu") if groups is None else group_numbers(images, groups)
+    group = group_numbers(images, groups)
     sizes = group.bincount()
     order = torch.randperm(len(sizes), generator=torch.Generator().manual_seed(seed), device="cpu")
     taken = int((sizes[order].cumsum(0) - sizes[order] / 2 <= share * len(images)).sum())
@@ -26,8 +26,10 @@ def split_images(
     return (~aside).nonzero()[:, 0], aside.nonzero()[:, 0]
 
 
-def group_numbers(images: Images, groups: Groups) -> Tensor:
-    """(I,) each image's group, numbered from 0."""
+def group_numbers(images: Images, groups: Groups | None) -> Tensor:
+    """(I,) each image's group, numbered from 0. Without groups, each image is its own."""
+    if groups is None:
+        return torch.arange(len(images), device="cpu")
     rows = Images(list(groups)).locate(images)
     if (rows < 0).any():
         raise InputError(f"image {images.ids[int(rows.argmin())]!r} has no group")

@@ -5,6 +5,7 @@ import pytest
 import torch.distributed as dist
 import torch.multiprocessing as mp
 
+from d2r.errors import InputError
 from d2r.evaluation.evaluate import evaluate
 from d2r.evaluation.metric import MeanAP
 from d2r.evaluation.protocol import Protocol
@@ -26,6 +27,15 @@ def test_batches_in_any_order_give_the_figure_of_the_whole(protocol, device):
     assert result["mAP"].item() == pytest.approx(expected.mAP, abs=1e-12)
     assert result["AP50"].item() == pytest.approx(expected.AP50, abs=1e-12)
     assert result["per_class"].isnan().tolist() == [False, False, True]
+
+
+@pytest.mark.parametrize("shifts", [(-1, 1), (1, -1), (-2, -1)])
+def test_labels_out_of_range_are_refused(shifts):
+    tables = [
+        replace(table, labels=table.labels + by) for table, by in zip(random_scene(0), shifts, strict=True)
+    ]
+    with pytest.raises(InputError, match="labels run from 0 to 2"):
+        MeanAP(3).update(*tables)
 
 
 def run_rank(rank, folder):

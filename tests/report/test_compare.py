@@ -163,3 +163,13 @@ def test_an_unknown_image_in_a_split_is_one_line(files, capsys, tmp_path):
     (line,) = capsys.readouterr().err.splitlines()
     assert "ids.txt" in line
     assert "77" in line
+
+
+def test_arguments_of_the_wrong_kind_are_named():
+    found, truth = d2r.simulate(2)
+    with pytest.raises(d2r.InputError, match="name: Detections"):
+        d2r.compare(found["keen"], truth)
+    with pytest.raises(d2r.InputError, match="must be a GroundTruth, not str"):
+        d2r.evaluate(found["keen"], "truth.json")
+    with pytest.raises(d2r.InputError, match="Detections, not list"):
+        d2r.maximal_map(list(found.values()), truth)
