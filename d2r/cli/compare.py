@@ -3,12 +3,11 @@
 import argparse
 from typing import Any
 
-from d2r.cli import reading
-from d2r.cli.evaluate import add_scoring_arguments, listed_ids, print_json
+from d2r.cli import outputs, reading, scoring
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_scoring_arguments(parser)
+    scoring.add_arguments(parser)
     group = parser.add_argument_group(
         "comparison",
         "--split lists the images to fit on, --eval-split those to score on. One that is not given is the "
@@ -27,14 +26,17 @@ def run(args: argparse.Namespace) -> None:
     from d2r.io.groups import read_groups
     from d2r.report.compare import compare
 
+    if args.report:
+        outputs.require_writable_file(args.report, args)
     truth = reading.truth(args)
+    fit, scored = (reading.split_images(path, truth.images) for path in (args.split, args.eval_split))
     both_sides = argparse.Namespace(**vars(args) | {"split": None})
     options: dict[str, Any] = {"methods": args.method} if args.method else {}
     result = compare(
         reading.sources(both_sides, truth.images),  # type: ignore[arg-type]
         truth,
-        fit_ids=listed_ids(args.split, truth.images) if args.split else None,
-        eval_ids=listed_ids(args.eval_split, truth.images) if args.eval_split else None,
+        fit_ids=fit.ids if fit else None,
+        eval_ids=scored.ids if scored else None,
         groups=read_groups(args.groups, truth.images) if args.groups else None,
         protocol=args.protocol,
         iou=args.iou,
@@ -48,7 +50,7 @@ def run(args: argparse.Namespace) -> None:
         **options,
     )
     if args.json:
-        print_json(result.to_dict())
+        scoring.print_json(result.to_dict())
     else:
         print(result)
     if args.report:

@@ -1,6 +1,7 @@
 """``d2r demo``."""
 
 import argparse
+import logging
 from typing import Any
 
 
@@ -11,6 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     import d2r
 
+    logging.getLogger("d2r").setLevel(logging.WARNING)  # WBF's tuned settings are of no interest here
     half = 400
     found, truth = d2r.simulate(2 * half, seed=args.seed)
     print(f"Simulated data: {len(found)} unlike detectors on {2 * half} images. No real detector is run.")

@@ -1,12 +1,10 @@
 """``d2r fit``."""
 
 import argparse
-import tempfile
 from pathlib import Path
 from typing import Any
 
-from d2r.cli import reading
-from d2r.cli.evaluate import listed_ids
+from d2r.cli import outputs, reading, scoring
 from d2r.errors import InputError
 
 
@@ -21,27 +19,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--config", type=Path, metavar="YAML", help="a method and its options, as in configs/"
     )
     add("--option", action="append", default=[], metavar="KEY=VALUE", help="an option of the method")
-    add("--protocol", choices=("coco", "voc07", "voc12"), help="the mAP to fit for (default: coco)")
-    add("--iou", type=float, help="one IoU threshold in place of the protocol's")
-    add("--cap", type=int, metavar="N", help="boxes an image and class that count (COCO: 100; VOC: all)")
+    scoring.add_protocol_arguments(parser, default=None)  # so that a config's counts
     add("--backbone", metavar="NAME", help="add CNN features, such as of resnet18; needs an --images folder")
-    add(
-        "--context",
-        action="append",
-        default=[],
-        metavar="NAME",
-        help="a source that is read but never output",
-    )
+    add("--context", action="append", default=[], metavar="NAME", help="a source that is read, never output")
     add("--hold-out", type=float, default=0.15, metavar="SHARE", help="of the images (default: 0.15)")
     add("--groups", metavar="FILE", help="lines of IMAGE,GROUP; a video or patient is never split")
     add("--seed", type=int, default=0, help="(default: 0)")
 
 
 def run(args: argparse.Namespace) -> None:
+    from d2r.cli.config import parse_options, read_config, typed_options
     from d2r.fusion.methods import stages_of
-    from d2r.training.config import parse_options, read_config, typed_options
 
-    _require_writable(args.out)
+    outputs.require_writable_file(args.out, args)
     settings: dict[str, Any] = read_config(args.config) if args.config else {}
     for name in ("method", "protocol", "iou", "cap", "backbone"):
         if getattr(args, name) is not None:
@@ -51,7 +41,7 @@ def run(args: argparse.Namespace) -> None:
     stages_of(settings.get("method", "net"), options)  # refuses a wrong name before any file is read
 
     whole = reading.truth(args)
-    truth = whole.subset(listed_ids(args.split, whole.images)) if args.split else whole
+    truth = reading.in_split(whole, args)
     found = reading.sources(args, whole.images)
     for name, runs in found.items():
         if isinstance(runs, tuple):
@@ -78,17 +68,3 @@ def run(args: argparse.Namespace) -> None:
     )
     fuser.save(args.out)
     print(fuser.summary(), f"Saved {args.out}", sep="\n")
-
-
-def _require_writable(path: Path) -> None:
-    """Find out before the fit, not after it."""
-    if path.is_dir():
-        raise InputError(f"{path}: is a folder; give a file name")
-    if path.exists() and not path.is_file():
-        return
-    try:
-        tempfile.TemporaryFile(
-            dir=next(folder for folder in path.resolve().parents if folder.exists())
-        ).close()
-    except OSError as error:
-        raise InputError(f"{path}: cannot write: {error.strerror}") from None

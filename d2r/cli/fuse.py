@@ -3,9 +3,10 @@
 import argparse
 import logging
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from d2r.cli import reading
+from d2r.cli import outputs, reading
 from d2r.errors import InputError
 
 if TYPE_CHECKING:
@@ -19,7 +20,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("fuser", metavar="FUSER", help="the file that d2r fit saved")
     reading.add_arguments(parser)
-    reading.add_output_arguments(parser)
+    add("--out", required=True, type=Path, metavar="PATH", help="a .json, .csv or .parquet file, or a folder")
+    add("--out-format", metavar="FORMAT", help=f"{reading.FORMATS} (default: from the suffix)")
+    add("--out-fields", metavar="ORDER", help="write a Kaggle PredictionString in this order: score,x,y,w,h")
+    add("--as-labels", type=float, metavar="SCORE", help="write boxes from this score up as training labels")
     cut = parser.add_mutually_exclusive_group().add_argument
     cut("--min-score", type=float, metavar="SCORE", help="leave out boxes scored below this")
     cut("--precision", type=float, metavar="SHARE", help="use the score that reached this on held-out images")
@@ -35,10 +39,16 @@ def run(args: argparse.Namespace) -> None:
 
     from d2r.fusion import dropped
     from d2r.fusion.fuser import Fuser
+    from d2r.io import write_batches
+    from d2r.pipeline.progress import bars
 
+    outputs.require_no_input(args.out, args)
     fuser = Fuser.load(args.fuser).to(args.device)
-    with torch.inference_mode(), dropped.summed():
-        reading.write(_fused(fuser, _options(fuser, args), args), args)
+    with torch.inference_mode(), dropped.summed(), bars(True):
+        fused = _fused(fuser, _options(fuser, args), args)
+        write_batches(
+            fused, args.out, format=args.out_format, fields=args.out_fields, as_labels=args.as_labels
+        )
 
 
 def _options(fuser: "Fuser", args: argparse.Namespace) -> dict[str, Any]:

@@ -1,10 +1,11 @@
-"""The arguments that say what to read and write, which every command shares."""
+"""The arguments that say what to read, which the commands share."""
 
 from __future__ import annotations
 
 import argparse
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 
     Source = Detections | tuple[Detections, ...]
 
-_FORMATS = "coco, voc, yolo, text, csv, parquet or kaggle"
+FORMATS = "coco, voc, yolo, text, csv, parquet or kaggle"
 
 
 def _yes_or_no(text: str) -> bool:
@@ -28,7 +29,7 @@ def _pairs(text: str) -> dict[str, str]:
 
 
 _OPTIONS: dict[str, tuple[Callable[[str], Any], str, str]] = {
-    "format": (str, "FORMAT", f"{_FORMATS} (default: from the path)"),
+    "format": (str, "FORMAT", f"{FORMATS} (default: from the path)"),
     "box_format": (str, "BOX", "xyxy, xywh, cxcywh or yxyx, if not the format's own"),
     "normalized": (_yes_or_no, "yes|no", "whether coordinates are fractions of the image's size"),
     "class_offset": (int, "N", "add this to every class id"),
@@ -57,17 +58,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         group.add_argument(_flag(keyword), action="append", metavar=metavar, help=about)
 
 
-def add_output_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--out", required=True, metavar="PATH", help="a .json, .csv or .parquet file, or a folder")
-    add("--out-format", metavar="FORMAT", help=f"{_FORMATS} (default: from the suffix)")
-    add("--out-fields", metavar="ORDER", help="write a Kaggle PredictionString in this order: score,x,y,w,h")
-    add(
-        "--as-labels",
-        type=float,
-        metavar="SCORE",
-        help="write boxes with at least this score as training labels",
-    )
+def input_paths(args: argparse.Namespace) -> list[Path]:
+    """The data that a command reads."""
+    others = (vars(args).get(name) for name in ("fuser", "truth", "images", "split", "eval_split", "groups"))
+    return [*chain(*_paths(args).values()), *map(Path, filter(None, others))]
 
 
 def proposal_names(args: argparse.Namespace) -> list[str]:
@@ -85,7 +79,7 @@ def sources(args: argparse.Namespace, images: Images | None = None) -> dict[str,
     from d2r.io.image_lists import require_some
 
     known = _all_images(args) if images is None else images
-    wanted = _split_images(args, known)
+    wanted = split_images(args.split, known)
     found: dict[str, Source] = {}
     for name in _paths(args):
         runs = _runs(args, name, known, skip_unlisted=images is not None or wanted is not None)
@@ -103,10 +97,24 @@ def truth(args: argparse.Namespace) -> GroundTruth:
     return read_truth(args.truth, images=_all_images(args), **_options(args, "truth", is_truth=True))
 
 
-def listed_images(args: argparse.Namespace) -> Images | None:
-    """``--images``, cut to ``--split``."""
-    listed = _all_images(args)
-    return listed if listed is None or args.split is None else _split_images(args, listed)
+def split_images(path: str | None, known: Images | None) -> Images | None:
+    """The images that a file of ids lists, which must all be among the ``known`` ones."""
+    from d2r.data.images import Images
+    from d2r.io import read_ids
+
+    if path is None:
+        return None
+    ids = read_ids(path)
+    try:
+        return Images(ids) if known is None else known.select(ids)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def in_split(whole: GroundTruth, args: argparse.Namespace) -> GroundTruth:
+    """The ground truth, cut to ``--split``."""
+    images = split_images(args.split, whole.images)
+    return whole if images is None else whole.on(images)
 
 
 def batches(args: argparse.Namespace) -> Iterator[tuple[dict[str, Source], Images]]:
@@ -117,7 +125,7 @@ def batches(args: argparse.Namespace) -> Iterator[tuple[dict[str, Source], Image
 
     paths, listed = _paths(args), _all_images(args)
     split = None if args.split is None else read_ids(args.split)
-    _split_images(args, listed)
+    split_images(args.split, listed)  # refuses an id that is not listed
     options = {name: _options(args, name) | {"skip_unlisted": split is not None} for name in paths}
     if all(can_stream(paths[name], images=listed, **options[name]) for name in paths):
         covers = {name: _covers(args, name, listed) for name in paths}
@@ -131,12 +139,6 @@ def batches(args: argparse.Namespace) -> Iterator[tuple[dict[str, Source], Image
     for name, each in runs.items():
         found[name] = each[0].on(images) if len(each) == 1 else tuple(run.on(images) for run in each)
     yield found, images
-
-
-def write(batches: Iterable[Detections], args: argparse.Namespace) -> None:
-    from d2r.io import write_batches
-
-    write_batches(batches, args.out, format=args.out_format, fields=args.out_fields, as_labels=args.as_labels)
 
 
 def _flag(keyword: str) -> str:
@@ -209,7 +211,7 @@ def _covers(args: argparse.Namespace, name: str, known: Images | None) -> Images
         if owner not in _paths(args) or not path:
             raise InputError(f"--covers {text}: expected NAME=IDS, with one of {', '.join(_paths(args))}")
         ids += read_ids(path) if owner == name else []
-    covers = Images(list(dict.fromkeys(ids)))
+    covers = Images.of(ids)
     return None if not ids else covers if known is None else covers.described_by(known)
 
 
@@ -220,16 +222,3 @@ def _all_images(args: argparse.Namespace) -> Images | None:
     if args.images is not None and not hasattr(args, "images_read"):
         args.images_read = read_images(args.images)
     return None if args.images is None else args.images_read
-
-
-def _split_images(args: argparse.Namespace, known: Images | None) -> Images | None:
-    from d2r.data.images import Images
-    from d2r.io import read_ids
-
-    if args.split is None:
-        return None
-    ids = read_ids(args.split)
-    try:
-        return Images(ids) if known is None else known.select(ids)
-    except InputError as error:
-        raise InputError(f"{args.split}: {error}") from None

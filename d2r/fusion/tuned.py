@@ -110,11 +110,17 @@ class Tuned(Stage):
             images = torch.randperm(pool.image_count, device="cpu")
             pool = pool.on_images(images[: max(1, pool.image_count * _SEARCHED_BOXES // len(pool))])
         self.choice = self._search(pool)
-        log.info("tuned %s: %s", self.part, self.chosen)
+        log.info("tuned %s: %s", self.part, self._in_words())
 
     def forward(self, pool: Pool) -> Pool:
         pool, weights, links = self._linked(self._scored(pool, self.choice.calibrated), self.choice)
         return self.finish(pool, links, weights, self.choice.mode)
+
+    def _in_words(self) -> str:
+        weights, threshold, floor, calibrated, mode = self.choice
+        named = ", ".join(f"{name} {weight:g}" for name, weight in zip(self.names, weights, strict=True))
+        scores = f"{'calibrated' if calibrated else 'raw'} scores from {floor:g}"
+        return f"weights {named}; IoU {threshold:g}; {scores}" + f"; mode {mode}" * (len(self.modes) > 1)
 
     def _scored(self, pool: Pool, calibrated: bool) -> Pool:
         pool = pool.candidates()

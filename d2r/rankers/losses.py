@@ -81,7 +81,7 @@ def loss_named(loss: str | Loss) -> Loss:
     """One of ``LOSSES``, or the function that was given."""
     if callable(loss):
         return loss
-    if loss not in LOSSES:
+    if not isinstance(loss, str) or loss not in LOSSES:
         raise InputError(f"unknown loss {loss!r}; the losses are {list(LOSSES)}")
     return LOSSES[loss]
 

@@ -124,6 +124,7 @@ def test_streamed_replicated_and_sharded_sources_give_the_same(run):
         (f"fit {SOURCES} --truth truth.json --method best", "unknown method 'best'"),
         (f"fit {SOURCES} --truth truth.json --option seed=1", "no option 'seed'"),
         (f"fit {SOURCES} --truth truth.json --method wbf --option floor=low", "option floor='low'"),
+        (f"fit {SOURCES} --truth truth.json --method detect2rank --option loss=[1]", "unknown loss [1]"),
         (f"fit {SOURCES} --truth truth.json --config fit.txt", "fit.txt: "),
         (f"fit {SOURCES} --truth truth.json --config none.yaml", "none.yaml: No such file"),
     ],
@@ -137,6 +138,27 @@ def test_bad_input_is_one_line_and_leaves_the_output(run, line, message):
 
 def test_an_unwritable_output_is_refused_before_anything_is_read(run):
     assert "cannot write" in run("fit none.json --truth none.json --out truth.json/fuser.d2r", 1).err
+    assert "is a folder" in run("compare none.json --truth none.json --report .", 1).err
+
+
+@pytest.mark.parametrize(
+    ("line", "given"),
+    [
+        (f"fit {SOURCES} --truth truth.json --out", "truth.json"),
+        (f"fuse fuser.d2r {SOURCES} --out", "./keen.json"),
+        ("evaluate keen.json --truth truth.json --report", "keen.json"),
+        ("compare keen.json --truth truth.json --eval-split eval.txt --report", "eval.txt"),
+    ],
+)
+def test_an_output_never_replaces_an_input(run, line, given):
+    before = Path(given).read_bytes()
+    assert "is also an input" in run(f"{line} {given}", 1).err
+    assert Path(given).read_bytes() == before
+
+
+def test_tuned_settings_are_told_in_words(run):
+    err = run("fit keen.json --truth truth.json --method wbf --option floor=0.02 --out wbf.d2r").err
+    assert "d2r: tuned wbf: weights keen 1; IoU 0." in err and " scores from 0.02; mode " in err
 
 
 def test_an_interrupt_is_one_line(run, monkeypatch):
@@ -149,11 +171,11 @@ def test_an_interrupt_is_one_line(run, monkeypatch):
 
 
 def test_the_demo_says_that_it_is_simulated_and_d2r_leads(run):
-    out = run("demo").out
+    out, err = run("demo")
     rows = [
         line.rsplit(maxsplit=2) for line in out.splitlines() if line.startswith(("detector", "WBF", "d2r"))
     ]
-    assert out.startswith("Simulated") and len(rows) == 5
+    assert out.startswith("Simulated") and len(rows) == 5 and not err
     assert max(rows, key=lambda row: float(row[1]))[0] == "d2r"
 
 
@@ -176,7 +198,3 @@ def test_help_and_fusing_load_nothing_heavy(folder):
         "torch._dynamo",
     }
     assert "torch" in modules and not modules & heavy
-
-
-def test_every_public_name_is_there():
-    assert all(getattr(d2r, name).__name__ == name for name in d2r.__all__)
