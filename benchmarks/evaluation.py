@@ -11,7 +11,6 @@ import importlib
 import io
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,7 +18,7 @@ import torch
 import d2r
 from benchmarks import pools
 from d2r.data.align import align
-from d2r.data.tables import BoxTable, Detections, GroundTruth
+from d2r.data.tables import BoxTable, Detections, GroundTruth, concatenate
 
 BOXES = 180_000
 FIGURES = ("mAP", "AP50", "AP75", "AP_small", "AP_medium", "AP_large")
@@ -34,9 +33,7 @@ PEERS = {
 def pooled() -> tuple[Detections, GroundTruth]:
     part = pools.load("modern", "eval")
     tables = [align(table, part.truth, name) for name, table in part.found.items()]
-    names = ("boxes", "scores", "labels", "image")
-    columns = {name: torch.cat([getattr(table, name) for table in tables]) for name in names}
-    return replace(tables[0], **columns).take(slice(BOXES)), part.truth
+    return concatenate(tables, part.truth.images).take(slice(BOXES)), part.truth
 
 
 def records(table: BoxTable, **more: torch.Tensor) -> list[dict[str, Any]]:

@@ -43,27 +43,12 @@ class Bench:
     def fit(self, pool: str) -> tuple[float, float]:
         data_set, names = pools.POOLS[pool]
         folder, voc = pools.folder(data_set), data_set == "voc07"
-        return whole_process(
-            *(
-                "-m",
-                "d2r",
-                "fit",
-                *(folder / "detections" / (name if voc else f"{name}.json") for name in names),
-            ),
-            *(
-                "--truth",
-                folder / ("Annotations" if voc else "truth.json"),
-                *(() if voc else ("--cap", 1000)),
-            ),
-            *(
-                "--split",
-                folder / "splits/fit.txt",
-                "--out",
-                self.fusers / f"{pool}.d2r",
-                "--device",
-                self.device,
-            ),
+        found = [folder / "detections" / (name if voc else f"{name}.json") for name in names]
+        truth = (
+            ["--truth", folder / "Annotations"] if voc else ["--truth", folder / "truth.json", "--cap", 1000]
         )
+        rest = ["--split", folder / "splits/fit.txt", "--out", self.fusers / f"{pool}.d2r"]
+        return whole_process("-m", "d2r", "fit", *found, *truth, *rest, "--device", self.device)
 
     def file(self, pool: str) -> Path:
         if not (path := self.fusers / f"{pool}.d2r").exists():

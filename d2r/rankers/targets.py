@@ -34,20 +34,16 @@ class Targets:
     seed: int = 0
 
     @classmethod
-    def of(cls, pool: Pool, protocol: Protocol, duplicates_true: bool = True) -> "Targets":
+    def of(cls, pool: Pool, protocol: Protocol) -> "Targets":
         """Detect2Rank's labels: a box is true where its overlap passes the threshold, so duplicates are too.
 
-        Without ``duplicates_true`` they come from the protocol's matching in the order of the pool's scores.
-        Either way a box on a crowd or a difficult object is ignored.
+        A box on a crowd or a difficult object is ignored.
         """
         truth = pool.objects
         overlap, nearest = pool.nearest_objects()
-        if duplicates_true:
-            crowd = torch.cat([truth.crowd, truth.crowd.new_zeros(1)])[nearest]
-            true = overlap[:, None] > overlap.new_tensor(protocol.thresholds)
-            outcomes = true.to(torch.int8).masked_fill(true & crowd[:, None], -1)
-        else:
-            outcomes = pool.outcomes(protocol)
+        crowd = torch.cat([truth.crowd, truth.crowd.new_zeros(1)])[nearest]
+        true = overlap[:, None] > overlap.new_tensor(protocol.thresholds)
+        outcomes = true.to(torch.int8).masked_fill(true & crowd[:, None], -1)
         objects = truth.labels[~truth.crowd].bincount(minlength=pool.classes)
         return cls(overlap.float(), outcomes, pool.labels, objects)
 

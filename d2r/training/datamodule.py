@@ -15,7 +15,7 @@ from d2r.data.tables import Detections, GroundTruth
 from d2r.errors import InputError
 from d2r.fusion.replicates import joined_shards
 from d2r.pipeline.pool import Pool
-from d2r.training.shards import sharded
+from d2r.training.shards import Shard, sharded
 from d2r.training.split import Groups, split_images
 
 _HELD_OUT_BATCH = 4096
@@ -123,10 +123,3 @@ class FusionDataModule(LightningDataModule):
         part = self.held_out_pool.on_images(positions)
         # Equal scores are ranked by image id, which must not depend on the sharding.
         return part.with_(truth=replace(part.objects, images=Images(positions.tolist())))
-
-
-class Shard:
-    """The images at some positions of a list."""
-
-    def __init__(self, whole: Images, positions: Tensor) -> None:
-        self.whole, self.positions, self.images = whole, positions, whole.take(positions)

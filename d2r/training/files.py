@@ -6,7 +6,7 @@ from d2r import io
 from d2r.data.simulate import simulate as simulated
 from d2r.errors import InputError
 from d2r.io.groups import read_groups
-from d2r.io.stream import images_to_fuse
+from d2r.io.image_lists import images_to_fuse
 from d2r.training.datamodule import FusionDataModule
 
 

@@ -21,11 +21,11 @@ from d2r.fusion.methods import stages_of
 from d2r.ops.boxes import clip
 from d2r.pipeline.pool import Pool, indexed_truth
 from d2r.pipeline.stage import Plan, Stage, run_stages
-from d2r.training.datamodule import FusionDataModule, Shard
+from d2r.training.datamodule import FusionDataModule
 from d2r.training.early_stopping import BestEpoch
 from d2r.training.preparation import prepare, score, seeded
 from d2r.training.reference import torchmetrics_map
-from d2r.training.shards import gathered
+from d2r.training.shards import Shard, gathered
 
 
 class FusionModule(LightningModule):

@@ -9,10 +9,19 @@ from pytorch_lightning import Trainer
 from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler
 
+from d2r.data.images import Images
+
 Part = TypeVar("Part")
 
 
-class _Shards(DistributedSampler[Tensor]):
+class Shard:
+    """The images at some positions of a list."""
+
+    def __init__(self, whole: Images, positions: Tensor) -> None:
+        self.whole, self.positions, self.images = whole, positions, whole.take(positions)
+
+
+class _Sampler(DistributedSampler[Tensor]):
     """This process's run of each batch of image positions; it may be empty.
 
     The batches do not depend on the number of processes, and every process takes as many steps. Lightning
@@ -58,7 +67,7 @@ def sharded(
         seed: shuffles the images anew each epoch.
     """
     rank, ranks = (trainer.global_rank, trainer.world_size) if trainer else (0, 1)
-    sampler = _Shards(images, batch or max(images, 1), rank, ranks, seed)
+    sampler = _Sampler(images, batch or max(images, 1), rank, ranks, seed)
     data: Any = _Taker(take)
     return DataLoader(data, None, sampler=sampler, collate_fn=lambda part: part, generator=torch.Generator())
 

@@ -89,7 +89,6 @@ def test_duplicates_are_true_and_boxes_on_a_crowd_are_ignored():
     voc = d2r.Protocol.named("voc07")
     assert Targets.of(pool, voc).overlap.tolist() == pytest.approx([1, 0.9, 0.4, 1])
     assert Targets.of(pool, voc).outcomes[:, 0].tolist() == [1, 1, 0, -1]
-    assert Targets.of(pool, voc, duplicates_true=False).outcomes[:, 0].tolist() == [1, 0, 0, -1]
 
 
 def test_too_many_weights_are_refused():

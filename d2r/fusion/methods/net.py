@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 from d2r.fusion.calibrate import Calibrate
 from d2r.fusion.floor import Floor
-from d2r.fusion.suppress import Suppress
 from d2r.fusion.trim import Trim
 from d2r.pipeline.stage import Stage
 from d2r.rankers.net import NeighbourNet
@@ -15,4 +14,4 @@ def net(width: int = NeighbourNet.width, epochs: int = NeighbourNet.epochs) -> l
 
 
 METHODS: dict[str, Callable[..., list[Stage]]] = {"net": net}
-PARTS: list[type[Stage]] = [Trim, Calibrate, Floor, NeighbourNet, Suppress]
+PARTS: list[type[Stage]] = [Trim, Calibrate, Floor, NeighbourNet]
