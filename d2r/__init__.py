@@ -15,13 +15,13 @@ if TYPE_CHECKING:
     from d2r.evaluation.evaluate import maximal_map as maximal_map
     from d2r.evaluation.metric import MeanAP as MeanAP
     from d2r.evaluation.protocol import Protocol as Protocol
-    from d2r.fusion.collect import collect as collect
     from d2r.fusion.drop_in import weighted_boxes_fusion as weighted_boxes_fusion
-    from d2r.fusion.ensemble import Ensemble as Ensemble
     from d2r.fusion.fuser import Fuser as Fuser
+    from d2r.fusion.head.collect import collect as collect
+    from d2r.fusion.head.ensemble import Ensemble as Ensemble
+    from d2r.fusion.head.transformers_detector import TransformersDetector as TransformersDetector
+    from d2r.fusion.head.views import View as View
     from d2r.fusion.importance import feature_importance as feature_importance
-    from d2r.fusion.transformers_detector import TransformersDetector as TransformersDetector
-    from d2r.fusion.views import View as View
     from d2r.io import read_detections as read_detections
     from d2r.io import read_ids as read_ids
     from d2r.io import read_images as read_images
@@ -43,7 +43,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "Classes": "data.classes",
     "Detections": "data.tables",
-    "Ensemble": "fusion.ensemble",
+    "Ensemble": "fusion.head.ensemble",
     "Feature": "pipeline.stage",
     "Fuser": "fusion.fuser",
     "FusionDataModule": "training.datamodule",
@@ -55,9 +55,9 @@ _HOMES = {
     "MeanAP": "evaluation.metric",
     "Pool": "pipeline.pool",
     "Protocol": "evaluation.protocol",
-    "TransformersDetector": "fusion.transformers_detector",
-    "View": "fusion.views",
-    "collect": "fusion.collect",
+    "TransformersDetector": "fusion.head.transformers_detector",
+    "View": "fusion.head.views",
+    "collect": "fusion.head.collect",
     "compare": "report.compare",
     "diagnose": "evaluation.diagnosis",
     "evaluate": "evaluation.evaluate",

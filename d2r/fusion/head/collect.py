@@ -12,7 +12,7 @@ from d2r.data.image_ids import plain_id
 from d2r.data.images import Images, InMemoryImages
 from d2r.data.tables import Detections, GroundTruth, Names
 from d2r.errors import InputError
-from d2r.fusion.ensemble import Detector, image_list
+from d2r.fusion.head.ensemble import Detector, image_list
 
 _TARGET_FIELDS = ("boxes", "labels", "iscrowd")
 

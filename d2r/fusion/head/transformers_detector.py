@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from d2r.fusion.ensemble import image_list
+from d2r.fusion.head.ensemble import image_list
 
 
 class TransformersDetector(nn.Module):

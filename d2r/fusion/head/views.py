@@ -10,8 +10,8 @@ from torch.nn.functional import interpolate
 
 from d2r.data.adapters import as_fields, checked
 from d2r.errors import InputError
-from d2r.fusion.ensemble import Detector, image_list
-from d2r.fusion.transformers_detector import TransformersDetector
+from d2r.fusion.head.ensemble import Detector, image_list
+from d2r.fusion.head.transformers_detector import TransformersDetector
 from d2r.ops.boxes import at_least_float32
 
 
