@@ -48,6 +48,8 @@ class BoxTable:
                 raise InputError(f"{name} must be a tensor, not {type(column).__name__}; or use from_list")
             if name != "boxes" and column.numel() and (column.ndim != 1 or column.is_floating_point()):
                 raise InputError(f"{name} must be (N,) integers, not {tuple(column.shape)} {column.dtype}")
+            if name != "boxes" and column.dtype != torch.int64:
+                object.__setattr__(self, name, column.long())
         if self.boxes.ndim != 2 or self.boxes.shape[1] != 4:
             raise InputError(f"boxes must have shape (N, 4), not {tuple(self.boxes.shape)}")
         for name, column in self.columns().items():
@@ -220,11 +222,11 @@ def _objects(target: Mapping[str, Any]) -> tuple[Tensor, Tensor, Tensor]:
     layout = getattr(getattr(given.get("boxes"), "format", None), "name", "XYXY")  # of torchvision's tensors
     if layout != "XYXY":
         raise InputError(f"boxes are {layout}; convert them to XYXY")
-    needs = ("boxes", "labels", "iscrowd") if "iscrowd" in given else ("boxes", "labels")
-    given = checked(given, torch.device("cpu"), needs)
+    flag = [name for name in ("iscrowd", "crowd") if name in given][:1]  # torchvision's name, or to_list's
+    given = checked(given, torch.device("cpu"), ("boxes", "labels", *flag))
     if not given["boxes"].isfinite().all():
         raise InputError("a box has NaN or infinity")
-    crowd = given.get("iscrowd", torch.zeros_like(given["labels"]))
+    crowd = given[flag[0]] if flag else torch.zeros_like(given["labels"])
     return at_least_float32(given["boxes"]), given["labels"], crowd.bool()
 
 
@@ -239,7 +241,8 @@ def _listed(images: Images | Sequence[ImageId] | None, count: int) -> Images:
 def _names(classes: Names) -> dict[int, str]:
     if classes is None:
         return {}
-    return dict(classes if isinstance(classes, Mapping) else enumerate(map(str, classes)))
+    pairs = classes.items() if isinstance(classes, Mapping) else enumerate(classes)
+    return {int(label): str(name) for label, name in pairs}
 
 
 def _image_column(counts: list[int]) -> Tensor:

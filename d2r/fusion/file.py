@@ -10,6 +10,7 @@ from pickle import UnpicklingError
 from typing import Any
 
 import msgspec
+import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
@@ -40,7 +41,7 @@ def describe(layout: Layout, stages: Sequence[Stage], held_out: Mapping[str, flo
         "held_out": list(held_out.items()),
     }
     try:
-        return msgspec.json.decode(msgspec.json.encode(whole))
+        return msgspec.json.decode(msgspec.json.encode(whole, enc_hook=_plain_number))
     except TypeError as error:
         raise InputError(
             f"a stage's settings must be plain data; keep tensors in buffers ({error})"
@@ -119,6 +120,13 @@ def _blaming(path: object) -> Iterator[None]:
     except (safetensors.SafetensorError, *damage) as error:
         cause = " ".join(str(error).split())[:200]
         raise InputError(f"{path}: not a d2r fuser, or truncated or damaged ({cause})") from error
+
+
+def _plain_number(value: Any) -> Any:
+    """A setting from a search over ``numpy.linspace`` is a NumPy scalar."""
+    if not isinstance(value, np.generic):
+        raise TypeError(f"one is a {type(value).__name__}")
+    return value.item()
 
 
 def _own(part: Any) -> dict[str, str]:

@@ -90,7 +90,7 @@ def compare(
     """
     protocol = Protocol.named(protocol, iou=iou, cap=cap)
     device = choose_device(device)
-    methods = [methods] if isinstance(methods, str) else list(methods)
+    methods, proposals = ([n] if isinstance(n, str) else list(n) for n in (methods, proposals))
     similar = None if similar is None else [list(names) for names in similar]
     if unknown := [name for name in methods if name not in METHODS]:
         raise InputError(f"unknown method {unknown[0]!r}; the methods are {list(METHODS)}")

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Mapping
 import torch
 from torch import Tensor
 
+from d2r.data.image_ids import plain_id
 from d2r.data.images import ImageId, Images
 from d2r.errors import InputError
 
@@ -30,9 +31,9 @@ def group_numbers(images: Images, groups: Groups | None) -> Tensor:
     """(I,) each image's group, numbered from 0. Without groups, each image is its own."""
     if groups is None:
         return torch.arange(len(images), device="cpu")
-    rows = Images(list(groups)).locate(images)
+    rows = Images(list(map(plain_id, groups))).locate(images)
     if (rows < 0).any():
         raise InputError(f"image {images.ids[int(rows.argmin())]!r} has no group")
-    names = list(groups.values())
+    names = list(map(plain_id, groups.values()))
     numbers: dict[Hashable, int] = {}
     return rows.new_tensor([numbers.setdefault(names[row], len(numbers)) for row in rows.tolist()])

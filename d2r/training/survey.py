@@ -27,6 +27,8 @@ def survey(
     for count, limit, what in ((len(found), MAX_SOURCES, "sources"), (len(classes), MAX_CLASSES, "classes")):
         if count > limit:
             raise InputError(f"there are {count:,} {what}; the limit is {limit:,}")
+    if not all(isinstance(name, str) for name in found):
+        raise InputError(f"the sources' names must be text, not {list(found)}")
     if unknown := [name for name in (*proposals, *context) if name not in found]:
         raise InputError(f"{unknown[0]!r} is not among the sources {list(found)}")
     if not set(found) - {*proposals, *context}:

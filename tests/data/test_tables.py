@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -26,3 +28,15 @@ def test_class_names_may_be_an_array():
         0: "cat",
         1: "dog",
     }
+
+
+def test_narrow_integer_columns_are_scored_like_the_usual_ones():
+    found, truth = d2r.simulate(10)
+    narrow = [replace(t, labels=t.labels.byte(), image=t.image.int()) for t in (found["keen"], truth)]
+    assert d2r.evaluate(*narrow) == d2r.evaluate(found["keen"], truth)
+
+
+def test_crowds_survive_a_trip_through_lists():
+    truth = d2r.simulate(5)[1]
+    truth = replace(truth, crowd=truth.labels == 2)
+    assert truth.crowd.any() and torch.equal(d2r.GroundTruth.from_list(truth.to_list()).crowd, truth.crowd)

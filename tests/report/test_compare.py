@@ -173,3 +173,9 @@ def test_arguments_of_the_wrong_kind_are_named():
         d2r.evaluate(found["keen"], "truth.json")
     with pytest.raises(d2r.InputError, match="Detections, not list"):
         d2r.maximal_map(list(found.values()), truth)
+
+
+def test_one_method_or_proposal_source_needs_no_list():
+    found, truth = d2r.simulate(12, detectors=2)
+    result = d2r.compare(found, truth, "naive1", proposals="keen", progress=False)
+    assert result.detectors == ["sharp"] and result.fusers["naive1"].sources == ["sharp", "keen"]

@@ -122,6 +122,21 @@ def test_groups_stay_on_one_side():
     assert len(aside) == 30 and len(fit) == 70 and not torch.isin(fit // 10, aside // 10).any()
 
 
+def test_groups_may_come_from_tensors(data):
+    images = data[1].images
+    aside = split_images(images, 0.2, 0, dict(zip(torch.arange(1, 41), torch.arange(40) % 2, strict=True)))[1]
+    assert len(aside) == 20 and len((aside % 2).unique()) == 1
+
+
+def test_whatever_can_be_fitted_can_be_loaded_again(data, tmp_path):
+    options = {"threshold": np.float64(0.6), "cap": np.int64(10), "tune": False}
+    d2r.fit(*data, "wbf", progress=False, **options).save(tmp_path / "fuser.d2r")
+    fuser = d2r.Fuser.load(tmp_path / "fuser.d2r")
+    assert (fuser.stages[0].threshold, fuser.layout.protocol.cap) == (0.6, 10)
+    with pytest.raises(d2r.InputError, match="names must be text"):
+        d2r.fit(dict(enumerate(data[0].values())), data[1], progress=False)
+
+
 def test_bad_arguments_are_named(data):
     found, truth = data
     broken = replace(found["keen"], scores=found["keen"].scores.index_fill(0, torch.tensor([3]), torch.nan))

@@ -14,7 +14,7 @@ from d2r.data.tables import Detections, GroundTruth, Names
 from d2r.errors import InputError
 from d2r.fusion.head.ensemble import Detector, image_list
 
-_TARGET_FIELDS = ("boxes", "labels", "iscrowd")
+_TARGET_FIELDS = ("boxes", "labels", "iscrowd", "crowd")
 
 
 @torch.no_grad()
