@@ -1,12 +1,13 @@
 """One name given several times: the K models of a K-fold training, or the parts of one output."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from d2r.data.images import union
+from d2r.data.images import Images, union
 from d2r.data.tables import Detections
 from d2r.errors import InputError
 from d2r.ops.graph import join, overlaps_between
@@ -28,7 +29,12 @@ def joined_shards(name: str, parts: Any) -> Detections:
         raise InputError(f"{name}: give Detections; Detections.from_list makes them from a list of results")
     from d2r.io.shards import join_shards
 
-    return join_shards(parts, [f"{name}[{number}]" for number in range(len(parts))])
+    bare = [replace(part, extras={}, source=None, index=None) for part in parts]  # as files have them
+    whole = join_shards(bare, [f"{name}[{number}]" for number in range(len(parts))])
+    shared = [field for field in parts[0].extras if all(field in part.extras for part in parts)]
+    extras = {field: torch.cat([part.extras[field] for part in parts]) for field in shared}
+    covers = union(_images_run_on(parts)) if any(part.covers is not None for part in parts) else None
+    return replace(whole, extras=extras, covers=covers)
 
 
 def replicate_sets(found: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -46,10 +52,14 @@ def replicate_sets(found: Mapping[str, Any]) -> list[dict[str, Any]]:
     return [{name: values[k % len(values)] for name, values in runs.items()} for k in sets]
 
 
+def _images_run_on(parts: Sequence[Detections]) -> list[Images]:
+    return [part.images if part.covers is None else part.covers for part in parts]
+
+
 def _are_shards(parts: Sequence[Any]) -> bool:
     if not all(isinstance(part, Detections) for part in parts):
         return False
-    lists = [part.images if part.covers is None else part.covers for part in parts]
+    lists = _images_run_on(parts)
     if len(union(lists)) == sum(map(len, lists)):
         return True
     # On a few images, replicates may have boxes on different ones by chance.

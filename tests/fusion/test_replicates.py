@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 import d2r
-from d2r.fusion.replicates import merge
+from d2r.fusion.replicates import joined_shards, merge
 
 
 def test_equal_replicates_give_the_result_of_one(fitted, results):
@@ -52,6 +52,14 @@ def test_disjoint_tables_are_shards(fitted, simulated):
     assert_close(*fits)
     with pytest.raises(d2r.InputError, match="both have boxes on image"):
         d2r.fit(found | {"keen": [found["keen"]] * 2}, truth)
+
+
+def test_shards_keep_their_further_columns_and_all_the_images_that_they_cover(simulated):
+    table = simulated[0]["keen"]
+    table = replace(table, extras={"track": torch.arange(len(table))})
+    whole = joined_shards("keen", [table.subset(ids).covering(ids) for ids in (range(1, 61), range(61, 121))])
+    assert whole.covers.ids == list(range(1, 121))
+    assert_close(whole.columns(), table.columns())
 
 
 def test_replicate_counts_must_agree(fitted, results):
