@@ -1,4 +1,4 @@
-"""The neighbours of a box: its strongest overlap from each detector.
+"""The neighbours of a box: its strongest overlap from each detector, and from the other classes.
 
 Tensors here have the boxes on their last axis, which keeps every operator on contiguous memory.
 """
@@ -25,16 +25,17 @@ def bounded_logit(chances: Tensor) -> Tensor:
 
 
 class Neighbours(NamedTuple):
-    """(S, N): for each box, the other box of its class from each detector with the highest score x IoU³.
+    """(S + 1, N): for each box, the other box of its class from each detector with the top score x IoU³.
 
-    Boxes that are ahead of it count several times over in that choice.
+    The last row is its rival: the top one of any other class. Boxes that are ahead of it count several times
+    over in each choice.
 
     Attributes:
         rows: the box itself where there is none.
         found: 1 or 0.
         scores: 0 where there is none.
         logits: of those scores.
-        ahead: 1 where the neighbour has the higher score, or an equal one and the earlier row.
+        ahead: 1 where the neighbour has the higher score, or an equal one and the earlier row; never a rival.
     """
 
     rows: Tensor
@@ -44,22 +45,24 @@ class Neighbours(NamedTuple):
     ahead: Tensor
 
     @classmethod
-    def of(cls, pool: Pool, group: Tensor, above: float) -> "Neighbours":
-        own, plain = pool.scores, pool.scores.detach()
-        table = Strongest(pool.present.shape[1], len(pool), own.device)
-        for pairs in overlaps(pool.boxes, group, above):
+    def of(cls, pool: Pool, above: float) -> "Neighbours":
+        own, plain, rival = pool.scores, pool.scores.detach(), pool.present.shape[1]
+        table = Strongest(rival + 1, len(pool), own.device)
+        for pairs in overlaps(pool.boxes, pool.image, above):
             winner, loser = winners_and_losers(pairs, own)
             row, other, cubed = torch.cat([winner, loser]), torch.cat([loser, winner]), pairs.iou.pow(3)
             strength = plain.index_select(0, other) * torch.cat([cubed, cubed * _HEAD_START])
-            table.offer(pool.source.index_select(0, other), row, other, strength)
+            differ = pool.labels.index_select(0, row) != pool.labels.index_select(0, other)
+            table.offer(pool.source.index_select(0, other).masked_fill_(differ, rival), row, other, strength)
         rows, found, earlier = table.rows()
         found = found.to(own.dtype)
         scores = own.take(rows) * found
         ahead = torch.where(earlier, scores >= own, scores > own).to(own.dtype)
+        ahead[rival].zero_()
         return cls(rows, found, scores, bounded_logit(scores), ahead)
 
     def seen_from(self, corners: Tensor, sides: Tensor) -> tuple[Tensor, Tensor]:
-        """For (2, 2, N) corners and (2, N) sides: (4, S, N) offsets in units of the sides, and (S, N) IoU."""
+        """For (2, 2, N) corners and (2, N) sides: (4, S + 1, N) offsets in units of the sides, and IoU."""
         kinds, size = self.rows.shape
         theirs = corners.view(4, size).index_select(1, self.rows.view(-1)).view(2, 2, kinds, size)
         offsets = ((theirs - corners.unsqueeze(2)) / sides.unsqueeze(1)).to(self.scores.dtype)

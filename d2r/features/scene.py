@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from d2r.pipeline.pool import Pool
 
-_EMBEDDING = 6
+_EMBEDDING = 12
 
 
 class Scene(nn.Module):
@@ -13,22 +13,20 @@ class Scene(nn.Module):
 
     Attributes:
         familiar: (C,) from 0 to 1, how far the objects of a class suffice to learn anything about it alone.
-        affinity: (C, C) how much more often than by chance two classes share an image, as a logarithm.
+        embedding: describes the box's class, and in its second half the classes that the image shows.
         usual_sides: (2, C) the mean logarithm of a class's widths and heights.
     """
 
     familiar: Tensor
-    affinity: Tensor
     usual_sides: Tensor
     seen: Tensor
 
     def __init__(self, detectors: int, classes: int) -> None:
         super().__init__()
-        measured = 15 + detectors
+        measured = 13 + detectors
         self.width = measured + _EMBEDDING
         self.embedding = nn.Parameter(0.1 * torch.randn(_EMBEDDING, classes))
         self.register_buffer("familiar", torch.zeros(classes))
-        self.register_buffer("affinity", torch.zeros(classes, classes))
         self.register_buffer("usual_sides", torch.zeros(2, classes))
         self.register_buffer("seen", torch.zeros(2, measured, 1))
         self.measuring = False
@@ -38,29 +36,21 @@ class Scene(nn.Module):
         truth = pool.objects
         objects = truth.labels.bincount(minlength=pool.classes)
         self.familiar.copy_(trust(objects.double(), half_familiar))
-        shown = self.affinity.new_zeros(pool.image_count, pool.classes)
-        shown[truth.image, truth.labels] = 1
-        images = shown.sum(0)
-        lift = (shown.T @ shown + 10) / (images[:, None] * images / pool.image_count + 10)
-        self.affinity.copy_(lift.log().fill_diagonal_(0) * self.familiar[:, None] * self.familiar)
-        sides = (truth.boxes[:, 2:] - truth.boxes[:, :2]).T.clamp_min(1e-6).log().to(shown.dtype)
-        by_class = torch.zeros_like(self.usual_sides).index_add_(1, truth.labels, sides) / objects.clamp_min(
-            1
-        )
+        sides = (truth.boxes[:, 2:] - truth.boxes[:, :2]).T.clamp_min(1e-6).log().to(self.familiar.dtype)
+        by_class = torch.zeros_like(self.usual_sides).index_add_(1, truth.labels, sides)
+        by_class = by_class / objects.clamp_min(1)
         self.usual_sides.copy_(torch.lerp(sides.mean(1, keepdim=True).nan_to_num(), by_class, self.familiar))
 
-    def forward(self, pool: Pool, group: Tensor, corners: Tensor, sides: Tensor) -> tuple[Tensor, Tensor]:
-        """For (2, 2, N) corners and (2, N) sides: the measured columns, and the class's embedding."""
-        scores, (images, detectors) = pool.scores, pool.present.shape
+    def forward(self, pool: Pool, corners: Tensor, sides: Tensor) -> list[Tensor]:
+        """The columns in blocks, for (2, 2, N) corners and (2, N) sides."""
+        scores, group, (images, detectors) = pool.scores, pool.group, pool.present.shape
         groups = images * pool.classes
         best = scores.new_zeros(detectors * groups)
         best = best.scatter_reduce_(0, torch.add(group, pool.source, alpha=groups), scores, "amax")
         best = best.view(detectors, images, -1)
         evidence = best.sum(0) / pool.present.sum(1, keepdim=True, dtype=scores.dtype).clamp_min(1)
         others = evidence.sum(1, keepdim=True) - evidence
-        mass = scores.new_zeros(groups).index_add_(0, group, scores).view(images, -1)
-        company = evidence.mm(self.affinity) / others.clamp_min(0.5)
-        classes = torch.cat([others.log1p(), mass.log1p(), company, best.view(-1, pool.classes)])
+        classes = torch.cat([others.log1p(), best.view(-1, pool.classes)])
         classes = classes.view(-1, groups).index_select(1, group)
 
         low = corners[0]
@@ -78,9 +68,9 @@ class Scene(nn.Module):
         if self.measuring:
             self.seen = torch.stack(measured.aminmax(dim=1, keepdim=True))
             self.seen[0, 8:12].clamp_(max=0)  # the place on an image of unknown size
-        return measured.clamp(*self.seen.unbind()), (self.embedding * self.familiar).index_select(
-            1, pool.labels
-        )
+        own, shown = (self.embedding * self.familiar).chunk(2)
+        own, shown = own.index_select(1, pool.labels), shown.mm(evidence.T).index_select(1, pool.image)
+        return [measured.clamp(*self.seen.unbind()), own, shown]
 
 
 def trust(objects: Tensor, half: float) -> Tensor:

@@ -18,6 +18,7 @@ from d2r.rankers.scorer import Scorer
 
 _NEIGHBOUR_IOU = 0.2
 _COPY_IOU = 0.95  # a box that lands this close to one ahead of it adds nothing
+_WORTH_BY_RANK = (4.0, 1.0, 0.6, 0.4, 0.2, 0.1)
 
 
 class NeighbourNet(Stage, part="net"):
@@ -30,16 +31,16 @@ class NeighbourNet(Stage, part="net"):
         width: of the hidden layers.
         trusted_objects: the number of objects at which the networks learn at half their rate.
         familiar_objects: the same for what is learned about one class.
-        spread: let an object's weaker boxes cover its other likely extents, if the protocol has several IoUs.
+        spread: let an object's weaker boxes cover its other likely extents.
         absences: the share of training images from which a detector is withheld.
     """
 
     ranks = True
 
     width: int = 32
-    epochs: int = 8
-    learning_rate: float = 0.01
-    trusted_objects: float = 700.0
+    epochs: int = 12
+    learning_rate: float = 0.02
+    trusted_objects: float = 400.0
     familiar_objects: float = 50.0
     spread: bool = True
     absences: float = 0.1
@@ -47,10 +48,7 @@ class NeighbourNet(Stage, part="net"):
     def build(self, layout: Layout) -> Layout:
         asked = {round(value, 6) for value in layout.protocol.thresholds}
         self.thresholds = layout.protocol.with_coco_thresholds()
-        self.protocol, self.spreads = (
-            replace(layout.protocol, thresholds=self.thresholds),
-            self.spread and len(asked) > 1,
-        )
+        self.protocol, self.asked = replace(layout.protocol, thresholds=self.thresholds), sorted(asked)
         self.refiner = Refiner(layout, self.width)
         self.scorer = Scorer(self.thresholds, len(layout.columns), self.width * 3 // 4)
         self.blend: Tensor
@@ -71,7 +69,7 @@ class NeighbourNet(Stage, part="net"):
                 part.measuring = False
 
     def plan(self, pool: Pool) -> Plan:
-        images = min(max(pool.image_count // 12, 4), 32)
+        images = min(max(pool.image_count // 24, 2), 32)
         rate, steps = self.learning_rate, math.ceil(pool.image_count / images)
         trusted = float(trust((~pool.objects.crowd).sum().double(), self.trusted_objects))
 
@@ -79,9 +77,9 @@ class NeighbourNet(Stage, part="net"):
             rule = [value for name, value in parameters.items() if ".rule_" in name]
             rest = [value for name, value in parameters.items() if ".rule_" not in name]
             groups = [
-                {"params": rule, "lr": 3 * rate, "weight_decay": 0},
-                # The decay forgets over three epochs, so it weighs more against a small set, as a prior does.
-                {"params": rest, "lr": trusted * rate, "weight_decay": 1 / (3 * steps * rate)},
+                {"params": rule, "lr": 0.75 * rate, "weight_decay": 0},
+                # The decay forgets over one epoch, so it weighs more against a small set, as a prior does.
+                {"params": rest, "lr": trusted * rate, "weight_decay": 1 / (steps * rate)},
             ]
             return torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)
 
@@ -104,17 +102,21 @@ class NeighbourNet(Stage, part="net"):
         boxes = refined.boxes if pool.sizes is None else clip(refined.boxes, pool.sizes[pool.image])
         pool = pool.with_(boxes=boxes, features=None)
         candidate = torch.ones_like(copied, dtype=torch.bool) if pool.candidate is None else pool.candidate
-        loss = placement_loss(pool.candidates(), refined.votes.detach()[candidate], self.spreads)
+        votes = refined.votes.detach()[candidate]
+        worth = votes.new_tensor(_WORTH_BY_RANK if self.spread else _WORTH_BY_RANK[:1])
+        loss = placement_loss(pool.candidates(), votes, votes.new_tensor(self.asked), worth)
         kept = _kept(pool, copied).nonzero()[:, 0]
         pool = pool.with_(scores=self.blend @ logits.sigmoid()).take(kept)
         loss = loss + outcome_loss(logits.index_select(1, kept), pool.outcomes(self.protocol).T)
-        return pool, loss / (self.objects_an_image * pool.image_count)
+        # A crowded batch counts for more than a sparse one, but not in proportion: its objects are alike.
+        expected, objects = self.objects_an_image * pool.image_count, 1 + (~pool.objects.crowd).sum()
+        return pool, loss / (expected * objects).sqrt()
 
     def _run(self, pool: Pool, apart: bool = False) -> tuple[Refined, Tensor, Tensor]:
         """With ``apart``, the loss on the scores cannot move the boxes."""
-        group, extra = pool.group, [] if pool.features is None else [pool.features.T]
-        near = Neighbours.of(pool, group, _NEIGHBOUR_IOU)
-        refined = self.refiner.forward(pool, group, near, extra)
+        extra = [] if pool.features is None else [pool.features.T]
+        near = Neighbours.of(pool, _NEIGHBOUR_IOU)
+        refined = self.refiner.forward(pool, near, extra)
         scored = refined._replace(corners=refined.corners.detach()) if apart else refined
         return refined, *self.scorer.forward(scored, near, pool.candidate, extra)
 

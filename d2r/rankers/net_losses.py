@@ -7,15 +7,15 @@ from d2r.ops.boxes import iou
 from d2r.ops.groups import best_first, group_max, position_in_run
 from d2r.pipeline.pool import Pool
 
-_NEAR_IOU = 0.35
-_WORTH_BY_RANK = (1.0, 0.5, 0.4, 0.3, 0.2, 0.1)
+_NEAR_IOU = 0.25
+_SHARPNESS = 20  # of the soft step at each IoU threshold
 
 
-def placement_loss(refined: Pool, votes: Tensor, spread: bool) -> Tensor:
-    """One minus IoU with the nearest object, weighted by the (N,) ``votes`` for each box.
+def placement_loss(refined: Pool, votes: Tensor, thresholds: Tensor, worth: Tensor) -> Tensor:
+    """The share of the (T,) IoU ``thresholds`` that each object's boxes miss, weighted by their (N,) votes.
 
-    With ``spread``, an object's later boxes are rewarded only for beating its earlier ones, as in AP. They
-    then cover the other likely extents of the object and do not collapse onto the first.
+    ``worth[k]`` weighs what its best k + 1 boxes miss together. As in AP, a later box is rewarded only for
+    beating the earlier ones: it covers another likely extent of the object, and does not copy the first.
     """
     truth = refined.objects
     overlap, target = refined.nearest_objects()
@@ -24,16 +24,12 @@ def placement_loss(refined: Pool, votes: Tensor, spread: bool) -> Tensor:
     rows = rows[best_first(refined.scores[rows], target[rows])]
     target, votes = target[rows], votes[rows]
     reached = iou(refined.boxes[rows], truth.boxes[target].to(refined.boxes.dtype)).to(votes.dtype)
-    each = ((1 - reached) * votes.square()).sum()
-    if not spread:
-        return 4 * each
+    passed = ((reached[:, None] - thresholds) * _SHARPNESS).sigmoid().mean(1)
     rank = position_in_run(target)
-    early = rank < len(_WORTH_BY_RANK)
-    table = votes.new_zeros(len(truth), len(_WORTH_BY_RANK)).index_put(
-        (target[early], rank[early]), reached[early]
-    )
-    missed = (1 - table.cummax(1).values) @ votes.new_tensor(_WORTH_BY_RANK)
-    return each / 2 + 4 * (missed * group_max(votes, target, len(truth)).sqrt()).sum()
+    early = rank < len(worth)
+    table = votes.new_zeros(len(truth), len(worth)).index_put((target[early], rank[early]), passed[early])
+    missed = (1 - table.cummax(1).values) @ worth
+    return missed @ group_max(votes, target, len(truth)).sqrt()
 
 
 def outcome_loss(logits: Tensor, outcomes: Tensor) -> Tensor:

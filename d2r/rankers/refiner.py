@@ -11,7 +11,7 @@ from d2r.pipeline.layout import Layout
 from d2r.pipeline.pool import Pool
 from d2r.rankers.correction import Correction
 
-MESSAGES = 6
+MESSAGES = 8
 
 
 class Refined(NamedTuple):
@@ -28,7 +28,7 @@ class Refined(NamedTuple):
 
 
 class Refiner(nn.Module):
-    """The rule weights a neighbour by its detector, a power of its score, and a gate on its IoU.
+    """The rule weights a neighbour by its detector or as a rival, a power of its score and a gate on IoU.
 
     The network corrects those weights for each coordinate, adds a shift, and sends the scorer a message.
     """
@@ -40,14 +40,12 @@ class Refiner(nn.Module):
 
     def __init__(self, layout: Layout, width: int) -> None:
         super().__init__()
-        detectors, classes = len(layout.detectors), len(layout.classes)
-        self.scene = Scene(detectors, classes)
-        inputs = 10 * detectors + self.scene.width + 5 + len(layout.columns)
-        self.outputs = [4 * detectors, 4, 4, MESSAGES]
+        detectors = len(layout.detectors)
+        self.scene = Scene(detectors, len(layout.classes))
+        inputs = 8 * (detectors + 1) + 2 * detectors + self.scene.width + 5 + len(layout.columns)
+        self.outputs = [4 * (detectors + 1), 4, 4, MESSAGES]
         self.correction = Correction(inputs, width, sum(self.outputs))
-        self.class_shift = nn.Parameter(torch.zeros(4, detectors, classes))
-        self.rule_shift = nn.Parameter(torch.zeros(4, detectors, 1))
-        self.rule_weight = nn.Parameter(torch.zeros(4, detectors))
+        self.rule_weight = nn.Parameter(torch.tensor([0.0] * detectors + [-1.0]).repeat(4, 1))
         self.rule_say = nn.Parameter(torch.zeros(detectors, 1))
         self.rule_shape = nn.Parameter(torch.tensor([-6.6, -6.4, 1.2]))
         self.register_buffer("knows", torch.tensor(layout.knows()).T.float().contiguous(), persistent=False)
@@ -56,35 +54,36 @@ class Refiner(nn.Module):
         self.register_buffer("least", torch.tensor([-9, -9, -0.45, -0.45])[:, None], persistent=False)
         self.register_buffer("most", -self.least.flip(0), persistent=False)
 
-    def forward(self, pool: Pool, group: Tensor, near: Neighbours, extra: list[Tensor]) -> Refined:
-        scores, scene, by_detector = pool.scores, self.scene, self.rule_weight
+    def forward(self, pool: Pool, near: Neighbours, extra: list[Tensor]) -> Refined:
+        scores, by_detector = pool.scores, self.rule_weight
         vote_edge, mean_edge, power = self.rule_shape.unbind()
-        shifts = torch.add(self.class_shift * scene.familiar, self.rule_shift, alpha=0.3).clamp(-4, 4)
-        shift = shifts.view(4, -1).index_select(1, torch.add(pool.labels, pool.source, alpha=pool.classes))
         corners = pool.boxes.T.contiguous().view(2, 2, -1)
-        corners = torch.addcmul(corners, shift.view(2, 2, -1), sides_of(corners), value=0.1)
         sides = sides_of(corners)
         offsets, iou = near.seen_from(corners, sides)
 
         # A detector that was not run, or lacks the class, has no say.
-        own = torch.zeros_like(iou).scatter_(0, pool.source.unsqueeze(0), 1)
+        backing = (near.scores * gate(iou, vote_edge))[:-1]
+        own = torch.zeros_like(backing).scatter_(0, pool.source.unsqueeze(0), 1)
         run = pool.present.T.to(own.dtype).index_select(1, pool.image)
         heard = torch.maximum(self.knows.index_select(1, pool.labels) * run, own)
         say = self.rule_say.exp() * heard
-        votes = (say * torch.lerp(near.scores * gate(iou, vote_edge), scores, own)).sum(0) / say.sum(0)
+        votes = (say * torch.lerp(backing, scores, own)).sum(0) / say.sum(0)
         logits = bounded_logit(torch.stack([scores, votes]))
 
         rank = ((near.ahead * iou.round()).sum(0) - self.steps).clamp(0, 1)
-        clipped = offsets.clamp(-0.5, 0.5).flatten(0, 1)
-        around = [clipped, iou, iou.square().square(), iou * near.scores, near.logits]
-        itself = [own, heard, *scene.forward(pool, group, corners, sides), rank, logits]
+        backed = iou * near.scores
+        pulls = (offsets * (backed / (near.scores + scores).clamp_min(1e-9))).flatten(0, 1)
+        around = [pulls, iou, iou.square().square(), backed, near.logits]
+        itself = [own, heard, *self.scene.forward(pool, corners, sides), rank, logits]
         out = self.correction.forward(torch.cat([*around, *itself, *extra]))
         near_weight, own_weight, residual, messages = out.split_with_sizes(self.outputs)
 
         # Weights are relative to the box's own, so that it needs no slot beside its neighbours.
-        own_weight = torch.addmm(own_weight, by_detector, own).unsqueeze(1)
+        own_weight = torch.addmm(own_weight, by_detector[:, :-1], own, beta=2).unsqueeze(1)
         by_rule = torch.addcmul(iou - ONE, (near.scores / scores).clamp_min(1e-9).log(), power, value=0.5)
-        weight = near_weight.view_as(offsets) + by_detector.unsqueeze(2) + by_rule - own_weight
+        weight = (
+            torch.add(by_rule + by_detector.unsqueeze(2), near_weight.view_as(offsets), alpha=2) - own_weight
+        )
         weight = weight.clamp_max(20).exp() * (gate(iou, mean_edge) * near.found)
         move = torch.add((weight * offsets).sum(1) / (weight.sum(1) + ONE), residual, alpha=0.1)
         move = move.clamp(self.least, self.most).view(2, 2, -1)

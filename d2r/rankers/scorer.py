@@ -21,7 +21,7 @@ class Scorer(nn.Module):
         super().__init__()
         self.correction = Correction(14 + MESSAGES + extra, width, len(thresholds) + 1)
         self.rule_level = nn.Parameter(4.35 - 6.7 * torch.tensor(thresholds)[:, None])
-        self.rule_shape = nn.Parameter(torch.tensor([0.0, 3.0, -7.2]))
+        self.rule_shape = nn.Parameter(torch.tensor([0.0, 2.2, -8.4]))
         self.rule_extra = nn.Parameter(torch.zeros(1, extra))
 
     def forward(
@@ -41,7 +41,7 @@ class Scorer(nn.Module):
         chosen, copied = chosen.sum(1), covered.amax(0, keepdim=True)
         columns = [chosen, others.sum(1), copied, copied.pow(8), refined.logits, refined.messages, *extra]
         out = self.correction.forward(torch.cat(columns))
-        vote = refined.logits[1]
+        vote = refined.logits[1] + refined.messages[0]
         shared = torch.addcmul(vote, vote, slope, value=0.3)
         # A copy loses all its confidence before the penalty, or a copy of a sure box would stay likely.
         shared = torch.addcmul(out[-1] + shared, penalty + shared.relu(), gate(chosen[0], edge), value=-1)
