@@ -11,6 +11,7 @@ POOLS = ("modern", "classic", "coco-detr")
 NEVER = 1e9
 VARIANTS = {
     "the whole method": {},
+    "without rivals": {"rivals": False},
     "without spreading an object's weaker boxes": {"spread": False},
     "without class terms": {"familiar_objects": NEVER},
     "without withheld detectors": {"absences": 0.0},

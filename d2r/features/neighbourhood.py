@@ -45,10 +45,11 @@ class Neighbours(NamedTuple):
     ahead: Tensor
 
     @classmethod
-    def of(cls, pool: Pool, above: float) -> "Neighbours":
+    def of(cls, pool: Pool, group: Tensor, above: float) -> "Neighbours":
+        """Among the boxes of the same (N,) ``group`` with IoU over ``above``."""
         own, plain, rival = pool.scores, pool.scores.detach(), pool.present.shape[1]
         table = Strongest(rival + 1, len(pool), own.device)
-        for pairs in overlaps(pool.boxes, pool.image, above):
+        for pairs in overlaps(pool.boxes, group, above):
             winner, loser = winners_and_losers(pairs, own)
             row, other, cubed = torch.cat([winner, loser]), torch.cat([loser, winner]), pairs.iou.pow(3)
             strength = plain.index_select(0, other) * torch.cat([cubed, cubed * _HEAD_START])

@@ -31,6 +31,7 @@ class NeighbourNet(Stage, part="net"):
         width: of the hidden layers.
         trusted_objects: the number of objects at which the networks learn at half their rate.
         familiar_objects: the same for what is learned about one class.
+        rivals: let a box see overlaps of other classes.
         spread: let an object's weaker boxes cover its other likely extents.
         absences: the share of training images from which a detector is withheld.
     """
@@ -42,6 +43,7 @@ class NeighbourNet(Stage, part="net"):
     learning_rate: float = 0.02
     trusted_objects: float = 400.0
     familiar_objects: float = 50.0
+    rivals: bool = True
     spread: bool = True
     absences: float = 0.1
 
@@ -77,9 +79,9 @@ class NeighbourNet(Stage, part="net"):
             rule = [value for name, value in parameters.items() if ".rule_" in name]
             rest = [value for name, value in parameters.items() if ".rule_" not in name]
             groups = [
-                {"params": rule, "lr": 0.75 * rate, "weight_decay": 0},
-                # The decay forgets over one epoch, so it weighs more against a small set, as a prior does.
-                {"params": rest, "lr": trusted * rate, "weight_decay": 1 / (steps * rate)},
+                {"params": rule, "lr": (0.5 + trusted) * rate, "weight_decay": 0},
+                # The decay forgets in about an epoch, so it weighs more against a small set, like a prior.
+                {"params": rest, "lr": trusted * rate, "weight_decay": 0.8 / (steps * rate)},
             ]
             return torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)
 
@@ -115,7 +117,7 @@ class NeighbourNet(Stage, part="net"):
     def _run(self, pool: Pool, apart: bool = False) -> tuple[Refined, Tensor, Tensor]:
         """With ``apart``, the loss on the scores cannot move the boxes."""
         extra = [] if pool.features is None else [pool.features.T]
-        near = Neighbours.of(pool, _NEIGHBOUR_IOU)
+        near = Neighbours.of(pool, pool.image if self.rivals else pool.group, _NEIGHBOUR_IOU)
         refined = self.refiner.forward(pool, near, extra)
         scored = refined._replace(corners=refined.corners.detach()) if apart else refined
         return refined, *self.scorer.forward(scored, near, pool.candidate, extra)

@@ -45,7 +45,7 @@ class Refiner(nn.Module):
         inputs = 8 * (detectors + 1) + 2 * detectors + self.scene.width + 5 + len(layout.columns)
         self.outputs = [4 * (detectors + 1), 4, 4, MESSAGES]
         self.correction = Correction(inputs, width, sum(self.outputs))
-        self.rule_weight = nn.Parameter(torch.tensor([0.0] * detectors + [-1.0]).repeat(4, 1))
+        self.rule_weight = nn.Parameter(torch.tensor([0.0] * detectors + [-2.5]).repeat(4, 1))
         self.rule_say = nn.Parameter(torch.zeros(detectors, 1))
         self.rule_shape = nn.Parameter(torch.tensor([-6.6, -6.4, 1.2]))
         self.register_buffer("knows", torch.tensor(layout.knows()).T.float().contiguous(), persistent=False)

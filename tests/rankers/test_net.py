@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 import torch
 from sklearn.linear_model import LogisticRegression
+from torchvision.ops import box_iou
 
 import d2r
 from d2r.evaluation.calibration import calibration
+from d2r.features.neighbourhood import Neighbours
 from d2r.fusion.calibrate import fit_sigmoids
 from d2r.ops import iou
 from d2r.ops.groups import rank_in_group
@@ -87,6 +89,32 @@ def test_a_weak_large_box_does_not_drag_a_strong_one(net):
     found = {"sharp": result([[0, 0, 100, 100]], [0.9]), "keen": result([[10, 10, 200, 200]], [0.02])}
     top = net(found | {"shifted": None})[0]["boxes"][0]
     assert iou(top, torch.tensor([0.0, 0, 100, 100])) > 0.85
+
+
+def test_a_box_of_another_class_neither_drags_nor_removes_one(net):
+    rider, mount = result([[0, 0, 100, 100]], [0.9], 1)[0], result([[0, 20, 100, 130]], [0.9], 2)[0]
+    both = [{field: torch.cat([rider[field], mount[field]]) for field in rider}]
+    (fused,) = net({"sharp": both, "keen": both, "shifted": None})
+    for given in rider, mount:
+        best = (fused["labels"] == given["labels"]).nonzero()[0, 0]
+        assert fused["scores"][best] > 0.3
+        assert iou(fused["boxes"][best], given["boxes"][0]) > 0.9
+
+
+def test_neighbours_equal_those_of_a_full_matrix(net):
+    pool = net.pool(d2r.simulate(12, classes=3, objects=10, size=200, seed=2)[0])[0]
+    pool = pool.with_(scores=torch.rand(len(pool), generator=torch.Generator().manual_seed(0)))
+    overlap = box_iou(pool.boxes, pool.boxes).fill_diagonal_(0) * (pool.image[:, None] == pool.image)
+    ahead = pool.scores > pool.scores[:, None]
+    strength = pool.scores * overlap**3 * (overlap > 0.2) * (1 + 7 * ahead)
+    slot = torch.where(pool.labels[:, None] == pool.labels, pool.source, 3)
+    near = Neighbours.of(pool, pool.image, 0.2)
+    for index in range(4):
+        top, rows = (strength * (slot == index)).max(1)
+        assert (top > 0).sum() > 50
+        assert torch.equal(near.found[index].bool(), top > 0)
+        assert torch.equal(near.rows[index][top > 0], rows[top > 0])
+    assert not near.ahead[3].any()
 
 
 def test_negative_margins_are_ranked_and_kept(net):
