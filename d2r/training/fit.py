@@ -80,14 +80,14 @@ def fit(
 
 
 class _Progress(Callback):
-    """One bar on standard error; Lightning's own write to standard output."""
+    """One bar on standard error, if that is a terminal; Lightning's own write to standard output."""
 
     def setup(self, trainer: Trainer, module: Any, stage: str) -> None:
         self.bar: Any = None
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         if module.plan:
-            self.bar = tqdm(total=module.epochs, desc="fitting", unit="epoch", leave=False)
+            self.bar = tqdm(total=module.epochs, desc="fitting", unit="epoch", leave=False, disable=None)
 
     def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
         if self.bar is not None:

@@ -181,3 +181,10 @@ def test_own_parts_load_only_when_passed_back(data, tmp_path, method, options):
             d2r.Fuser.load(tmp_path / "fuser.d2r", [part for part in parts if part is not missing])
     loaded = d2r.Fuser.load(tmp_path / "fuser.d2r", parts)
     assert_close(loaded(data[0]).columns(), fuser(data[0]).columns(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_the_bar_stays_out_of_log_files(data, terminal, monkeypatch, capsys):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: terminal)
+    d2r.fit(*data, epochs=1, progress="bar")
+    assert ("fitting" in capsys.readouterr().err) == terminal
