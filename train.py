@@ -1,12 +1,17 @@
 """LightningCLI for d2r: ``python train.py fit --config configs/net.yaml --data.simulate 400``."""
 
 import sys
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
 
 import d2r
+from d2r.cli.config import typed_options
+from d2r.cli.outputs import require_writable_file
+from d2r.fusion.file import reading_checkpoint
 from d2r.pipeline.progress import bars
 from d2r.training.files import FileDataModule
 
@@ -26,17 +31,44 @@ class Output(Callback):
             d2r.write_detections(fused, self.path)
 
 
+def input_paths(config: Any) -> Iterator[Path]:
+    data = config.data
+    named = [*(data.sources or {}).values(), *(data.proposals or {}).values()]
+    for given in (
+        *named,
+        data.truth,
+        data.split,
+        data.test_split,
+        data.images,
+        data.groups,
+        config.ckpt_path,
+    ):
+        yield from map(Path, filter(None, given if isinstance(given, list) else [given]))
+
+
 class Command(LightningCLI):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument("--out", type=str | None, help="for the fuser (fit) or the fused boxes (predict)")
         parser.link_arguments("seed_everything", "data.seed", int)
 
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        """Also refuses, before any work, what would end in a traceback or a lost file."""
+        super().parse_arguments(parser, args)
+        config = self.config[self.config.subcommand]
+        if config.out:
+            require_writable_file(Path(config.out), input_paths(config))
+        elif self.config.subcommand == "predict":
+            raise d2r.InputError("predict needs --out, such as fused.json")
+        if config.ckpt_path and Path(config.ckpt_path).exists():  # it may also be "last" or a URL
+            with reading_checkpoint(config.ckpt_path):
+                pass
+        if config.model.options and isinstance(config.model.method, str):
+            config.model.options = typed_options(config.model.method, config.model.options)
+
     def instantiate_trainer(self, **options: Any) -> Trainer:
         trainer: Any = super().instantiate_trainer(**options)
         if out := self.config[self.subcommand].out:
             trainer.callbacks.append(Output(out))
-        elif self.subcommand == "predict":
-            raise d2r.InputError("predict needs --out, such as fused.json")
         return trainer
 
 

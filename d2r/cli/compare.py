@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> None:
     from d2r.report.compare import compare
 
     if args.report:
-        outputs.require_writable_file(args.report, args)
+        outputs.require_writable_file(args.report, reading.input_paths(args))
     truth = reading.truth(args)
     fit, scored = (reading.split_images(path, truth.images) for path in (args.split, args.eval_split))
     both_sides = argparse.Namespace(**vars(args) | {"split": None})

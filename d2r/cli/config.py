@@ -1,6 +1,7 @@
 """A method and its options from a YAML file or from ``KEY=VALUE`` texts."""
 
 import inspect
+import logging
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -18,11 +19,13 @@ class _Model(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     protocol: str | None = None
     iou: float | None = None
     cap: int | None = None
+    features: list[Any] = []  # train.py saves an empty one
     backbone: str | None = None
 
 
 class _Config(msgspec.Struct):
     model: _Model
+    data: Any = None
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -31,6 +34,10 @@ def read_config(path: Path) -> dict[str, Any]:
         config = msgspec.convert(yaml.safe_load(path.read_bytes()), _Config, strict=False)
     except (yaml.YAMLError, msgspec.ValidationError) as error:
         raise InputError(f"{path}: {' '.join(str(error).split())}") from None
+    if config.model.features:
+        raise InputError(f"{path}: model.features names Python classes; fit with train.py, or use --backbone")
+    if config.data:
+        logging.getLogger("d2r").warning("%s: only its model section is used, not its data or seed", path)
     return msgspec.to_builtins(config.model)
 
 

@@ -21,7 +21,7 @@ def run(args: argparse.Namespace) -> None:
     from d2r.report.text import evaluations_table
 
     if args.report:
-        outputs.require_writable_file(args.report, args)
+        outputs.require_writable_file(args.report, reading.input_paths(args))
     protocol = Protocol.named(args.protocol, iou=args.iou, cap=args.cap)
     truth = reading.truth(args)
     found: dict[str, Detections] = {}

@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> None:
     from d2r.cli.config import parse_options, read_config, typed_options
     from d2r.fusion.methods import stages_of
 
-    outputs.require_writable_file(args.out, args)
+    outputs.require_writable_file(args.out, reading.input_paths(args))
     settings: dict[str, Any] = read_config(args.config) if args.config else {}
     for name in ("method", "protocol", "iou", "cap", "backbone"):
         if getattr(args, name) is not None:

@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> None:
     from d2r.io import write_batches
     from d2r.pipeline.progress import bars
 
-    outputs.require_no_input(args.out, args)
+    outputs.require_no_input(args.out, reading.input_paths(args))
     fuser = Fuser.load(args.fuser).to(args.device)
     with torch.inference_mode(), dropped.summed(), bars(True):
         fused = _fused(fuser, _options(fuser, args), args)
@@ -69,9 +69,10 @@ def _fused(fuser: "Fuser", options: dict[str, Any], args: argparse.Namespace) ->
         if both := set(found) & set(args.absent):
             raise InputError(f"{min(both)} is both given and --absent")
         if missing := [name for name in fuser.sources if name not in (*found, *args.absent)]:
+            flag = "--proposals " if missing[0] in (source.name for source in fuser.layout.proposals) else ""
             raise InputError(
                 f"{args.fuser} expects the sources {fuser.sources}, but got {list(found)}: give"
-                f" {missing[0]}=PATH, or --absent {missing[0]} if it was not run"
+                f" {flag}{missing[0]}=PATH, or --absent {missing[0]} if it was not run"
             )
         watch.add(found)
         fused = fuser(found | dict.fromkeys(args.absent), images=images, **options).to("cpu")

@@ -60,7 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def input_paths(args: argparse.Namespace) -> list[Path]:
     """The data that a command reads."""
-    others = (vars(args).get(name) for name in ("fuser", "truth", "images", "split", "eval_split", "groups"))
+    others = map(vars(args).get, ("fuser", "truth", "images", "split", "eval_split", "groups", "config"))
     return [*chain(*_paths(args).values()), *map(Path, filter(None, others))]
 
 

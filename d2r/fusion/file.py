@@ -94,7 +94,10 @@ def reading_checkpoint(
     """The same, from a Lightning checkpoint or its file."""
     with _blaming("checkpoint" if isinstance(checkpoint, Mapping) else checkpoint):
         if not isinstance(checkpoint, Mapping):
-            checkpoint = torch.load(checkpoint, map_location="cpu", weights_only=True)
+            try:
+                checkpoint = torch.load(checkpoint, map_location="cpu", weights_only=True)
+            except (UnpicklingError, LookupError) as error:  # torch's message advises an unsafe load
+                raise InputError("not a Lightning checkpoint (.ckpt) of tensors and plain data") from error
         if not isinstance(checkpoint, Mapping) or "fuser" not in checkpoint:
             raise InputError("not a checkpoint of a FusionModule")
         state = checkpoint["state_dict"]

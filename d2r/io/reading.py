@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import fields
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -85,6 +86,9 @@ def read_ids(path: AnyPath) -> list[ImageId]:
 
 
 def read_options(format: str | None, images: Images | AnyPath | None, options: dict[str, Any]) -> ReadOptions:
+    known = [field.name for field in fields(ReadOptions)]
+    if unknown := [name for name in options if name not in known]:
+        raise InputError(f"there is no reader option {unknown[0]!r}; the options are {', '.join(known)}")
     listed = images if images is None or isinstance(images, Images) else read_images(images)
     return ReadOptions(format=format, images=listed, **options)
 

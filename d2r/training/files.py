@@ -49,6 +49,9 @@ class FileDataModule(FusionDataModule):
             )
         fit_ids, test_ids = (path and io.read_ids(path) for path in (split, test_split))
         read, listed = read or {}, io.read_images(images) if images else None
+        names = [*(sources or ()), *(proposals or ()), "truth"]
+        if unknown := [name for name in read if name not in names]:
+            raise InputError(f"--data.read: {unknown[0]!r} is not one of {', '.join(names)}")
         whole = io.read_truth(truth, images=listed, **read.get("truth", {})) if truth else None
         if simulate:
             found, whole = simulated(2 * simulate, seed=seed)

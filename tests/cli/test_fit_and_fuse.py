@@ -80,6 +80,12 @@ def test_a_backbone_reads_the_image_folder_at_fit_and_fuse_time(run):
     assert "--images" in run(f"fuse cnn.d2r {shared} --out cnn.json", 1).err
 
 
+def test_fuse_names_the_flag_for_missing_proposals(run):
+    run("fit keen.json --proposals sharp.json --truth truth.json --method detect2rank --out salient.d2r")
+    assert "give --proposals sharp=PATH" in run("fuse salient.d2r keen.json --out salient.json", 1).err
+    run("fuse salient.d2r keen.json --proposals sharp=sharp.json --out salient.json")
+
+
 def test_the_cuts_of_fuse(run):
     everything, lowest = fused(run, SOURCES), d2r.Fuser.load("fuser.d2r").threshold(0.9).min_score
     assert fused(run, f"{SOURCES} --min-score 0.3") == [r for r in everything if r["score"] >= 0.3]

@@ -81,7 +81,7 @@ def test_misuse_is_named(scene, tmp_path):
         Trainer(**QUIET, precision="bf16-true").fit(d2r.FusionModule(), datamodule=data_of(scene))
     for content, message in (
         ({"state_dict": {}}, "not a checkpoint of"),
-        ({"fuser": Path()}, "not a d2r fuser"),
+        ({"fuser": Path()}, "not a Lightning checkpoint"),
     ):
         torch.save(content, tmp_path / "other.ckpt")
         with pytest.raises(d2r.InputError, match=f"other.ckpt: {message}"):

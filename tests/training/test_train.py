@@ -9,6 +9,7 @@ import torch
 
 import d2r
 import train
+from d2r.cli import main
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::UserWarning", "ignore::FutureWarning", "ignore::DeprecationWarning"
@@ -75,3 +76,36 @@ def test_missing_data_and_overlapping_splits_are_refused():
         run(f"fit {FILES} {LABELS} --data.split=test.txt")
     with pytest.raises(SystemExit, match=r"none\.ckpt"):
         run(f"test {FILES} {LABELS} --ckpt_path none.ckpt")
+
+
+def test_d2r_fit_repeats_a_fit_from_its_saved_config(capsys):
+    options = "--model.options.tune=false --model.options.floor=1e-3"
+    run(f"fit {FILES} --data.truth=truth.json --model.method=wbf {options} --model.iou=0.7 --out first.d2r")
+    config = Path("lightning_logs/version_0/config.yaml")
+    line = f"fit keen.json sharp.json --truth truth.json --config {config} --out again.d2r".split()
+    assert main(line) == 0 and "only its model section" in capsys.readouterr().err
+    assert Path("again.d2r").read_bytes() == Path("first.d2r").read_bytes()
+    config.write_text(config.read_text().replace("features: []", "features: [{class_path: own.Feature}]"))
+    assert main(line) == 1 and "model.features names Python classes" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("fit --out truth.json", "is also an input"),
+        ("predict --out ./keen.json", "is also an input"),
+        ("predict", "needs --out"),
+        ("fit --out truth.json/fuser.d2r", "cannot write"),
+        ("test --ckpt_path keen.json", "keen.json: not a Lightning checkpoint"),
+        ("test --ckpt_path .", "cannot read"),
+        ('fit --data.read={"kean":{"class_offset":1}}', "'kean' is not one of keen, sharp, truth"),
+        ('fit --data.read={"keen":{"offset":1}}', "no reader option 'offset'"),
+        ("fit --model.method=wbf --model.options.floor=low", "option floor='low'"),
+    ],
+)
+def test_a_mistake_is_one_line_before_any_work(line, message):
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    with pytest.raises(SystemExit, match=message) as stop:
+        run(f"{line} {FILES} {LABELS}")
+    assert "\n" not in stop.value.code
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
