@@ -96,6 +96,8 @@ def compare(
         raise InputError(f"unknown method {unknown[0]!r}; the methods are {list(METHODS)}")
     if not isinstance(found, Mapping):
         raise InputError(f"give the detections as {{name: Detections}}, not as {type(found).__name__}")
+    if not isinstance(truth, GroundTruth):
+        raise InputError(f"the ground truth must be a GroundTruth, not {type(truth).__name__}")
     if several := [name for name, table in found.items() if not isinstance(table, Detections)]:
         raise InputError(f"{several[0]}: compare takes one run of each detector, as Detections")
     plans = _BASELINES | {

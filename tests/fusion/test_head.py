@@ -178,3 +178,8 @@ def test_real_detr_on_real_images(real_data):
     with torch.inference_mode():
         (fused,) = model([images[0] / 255])
     assert_close(fused["boxes"][:1], model.fuser(found).boxes[:1], atol=0.01, rtol=0)
+
+
+def test_a_path_in_place_of_the_fuser_is_named():
+    with pytest.raises(d2r.InputError, match=r"Fuser\.load, not str"):
+        d2r.Ensemble({"plain": None}, "fuser.d2r")

@@ -171,6 +171,8 @@ def test_arguments_of_the_wrong_kind_are_named():
         d2r.compare(found["keen"], truth)
     with pytest.raises(d2r.InputError, match="must be a GroundTruth, not str"):
         d2r.evaluate(found["keen"], "truth.json")
+    with pytest.raises(d2r.InputError, match="must be a GroundTruth, not str"):
+        d2r.compare(found, "truth.json")
     with pytest.raises(d2r.InputError, match="Detections, not list"):
         d2r.maximal_map(list(found.values()), truth)
 

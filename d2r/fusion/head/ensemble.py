@@ -28,6 +28,8 @@ class Ensemble(nn.Module):
         self, detectors: Mapping[str, Detector | Sequence[Detector] | None], fuser: Fuser, **options: Any
     ) -> None:
         super().__init__()
+        if not isinstance(fuser, Fuser):
+            raise InputError(f"give a Fuser, from d2r.fit or d2r.Fuser.load, not {type(fuser).__name__}")
         check_names(detectors, fuser.sources)
         self.fuser, self.options = fuser, options
         # By position in `fuser.sources`, because a name may hold a dot, which a ModuleDict refuses.
