@@ -9,10 +9,14 @@ from d2r.pipeline.stage import Stage
 
 
 class Floor(Stage, part="floor"):
-    """The floor under calibrated scores that gives up ``loss`` of the true positives, within ``limits``."""
+    """The floor under calibrated scores that gives up ``loss`` of the true positives, within ``limits``.
+
+    Few images calibrate weak boxes badly, so under ``trusted_images`` the upper limit sinks in proportion.
+    """
 
     loss: float = 0.02
     limits: tuple[float, float] = (0.001, 0.01)
+    trusted_images: int = 250
 
     def build(self, layout: Layout) -> Layout:
         self.floor: Tensor
@@ -23,7 +27,9 @@ class Floor(Stage, part="floor"):
         rising = pool.scores.sort().values
         expected = rising.double().cumsum(0)
         if len(rising):
-            self.floor.copy_(rising[(expected < self.loss * expected[-1]).sum()].clamp(*self.limits))
+            lowest, highest = self.limits
+            highest = max(highest * min(pool.image_count / self.trusted_images, 1), lowest)
+            self.floor.copy_(rising[(expected < self.loss * expected[-1]).sum()].clamp(lowest, highest))
 
     def forward(self, pool: Pool) -> Pool:
         return pool.take(pool.scores >= self.floor)

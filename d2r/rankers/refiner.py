@@ -81,10 +81,8 @@ class Refiner(nn.Module):
         # Weights are relative to the box's own, so that it needs no slot beside its neighbours.
         own_weight = torch.addmm(own_weight, by_detector[:, :-1], own, beta=2).unsqueeze(1)
         by_rule = torch.addcmul(iou - ONE, (near.scores / scores).clamp_min(1e-9).log(), power, value=0.5)
-        weight = (
-            torch.add(by_rule + by_detector.unsqueeze(2), near_weight.view_as(offsets), alpha=2) - own_weight
-        )
-        weight = weight.clamp_max(20).exp() * (gate(iou, mean_edge) * near.found)
+        weight = torch.add(by_rule + by_detector.unsqueeze(2), near_weight.view_as(offsets), alpha=2)
+        weight = (weight - own_weight).clamp_max(20).exp() * (gate(iou, mean_edge) * near.found)
         move = torch.add((weight * offsets).sum(1) / (weight.sum(1) + ONE), residual, alpha=0.1)
         move = move.clamp(self.least, self.most).view(2, 2, -1)
         return Refined(torch.addcmul(corners, move, sides), votes, logits, messages)

@@ -134,6 +134,12 @@ def test_a_lower_floor_and_a_higher_cap_are_trimmed():
     torch.testing.assert_close(fuser(found).boxes, fuser(as_fitted).boxes)
 
 
+def test_few_images_keep_weaker_boxes():
+    found, truth = d2r.simulate(300)
+    few, many = (fit(found, truth.subset(truth.images.ids[:n]), epochs=1) for n in (40, 300))
+    assert few.stages[2].floor < 0.002 < many.stages[2].floor
+
+
 def test_platt_scaling_equals_scikit_learn():
     random = np.random.default_rng(0)
     x, cell = random.normal(size=4000), random.integers(2, size=4000)
