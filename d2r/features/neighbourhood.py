@@ -56,9 +56,9 @@ class Neighbours(NamedTuple):
             differ = pool.labels.index_select(0, row) != pool.labels.index_select(0, other)
             table.offer(pool.source.index_select(0, other).masked_fill_(differ, rival), row, other, strength)
         rows, found, earlier = table.rows()
-        found = found.to(own.dtype)
+        found = found.type_as(own)
         scores = own.take(rows) * found
-        ahead = torch.where(earlier, scores >= own, scores > own).to(own.dtype)
+        ahead = torch.where(earlier, scores >= own, scores > own).type_as(own)
         ahead[rival].zero_()
         return cls(rows, found, scores, bounded_logit(scores), ahead)
 
@@ -66,7 +66,7 @@ class Neighbours(NamedTuple):
         """For (2, 2, N) corners and (2, N) sides: (4, S + 1, N) offsets in units of the sides, and IoU."""
         kinds, size = self.rows.shape
         theirs = corners.view(4, size).index_select(1, self.rows.view(-1)).view(2, 2, kinds, size)
-        offsets = ((theirs - corners.unsqueeze(2)) / sides.unsqueeze(1)).to(self.scores.dtype)
+        offsets = ((theirs - corners.unsqueeze(2)) / sides.unsqueeze(1)).type_as(self.scores)
         low, high = offsets.unbind()  # in these units the box itself is the unit square
         high = high + ONE
         shared = (high.clamp_max(1) - low.relu()).relu().prod(0)

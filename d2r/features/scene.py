@@ -64,7 +64,7 @@ class Scene(nn.Module):
             place = (margins * (known / limits.clamp_min(1e-6))).view(4, -1)
         touching, size = (margins / sides).clamp(-0.125, 0.125), sides.log()
         unusual = size - self.usual_sides.index_select(1, pool.labels)
-        measured = torch.cat([size, unusual, touching.view(4, -1), place, classes]).to(scores.dtype)
+        measured = torch.cat([size, unusual, touching.view(4, -1), place, classes]).type_as(scores)
         if self.measuring:
             self.seen = torch.stack(measured.aminmax(dim=1, keepdim=True))
             self.seen[0, 8:12].clamp_(max=0)  # the place on an image of unknown size

@@ -290,7 +290,7 @@ def _best(
     """The rows to keep, by image and then best first."""
     rows = scores.argsort(descending=True, stable=True) if images == 1 else best_first(scores, image)
     if candidate is not None:
-        rows = rows.masked_select(candidate.index_select(0, rows))
+        rows = rows.index_select(0, candidate.index_select(0, rows).nonzero().view(-1))
     if most is not None:
         rows = rows[:most] if images == 1 else rows[position_in_run(image.index_select(0, rows)) < most]
     return rows if min_score is None else rows[scores.index_select(0, rows) >= min_score]

@@ -1,7 +1,7 @@
 """The arguments of one call: tables, or lists with one result an image."""
 
 from collections.abc import Collection, Mapping, Sequence
-from itertools import accumulate, chain, pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -117,11 +117,8 @@ class _Lists(Given):
         )
         self.plain &= plain or intake.proposals
         image, source, index = _places(counts, width, device)
-        if any(result is None for result in results):
-            run = [result is not None for result in results]
-            present = torch.tensor(run, device=device).view(-1, width)
-        else:
-            present = torch.ones(len(slab), width, dtype=torch.bool, device=device)
+        run = np.array([result is not None for result in results], dtype=bool).reshape(-1, width)
+        present = torch.from_numpy(run).to(device)
         return Joined(
             boxes, scores, intake.class_indices(labels, source), image, source, index, present, slab
         )
@@ -193,10 +190,9 @@ def _length(run: Mapping[str, Any], images: Any) -> int:
 def _places(counts: list[int], width: int, device: torch.device) -> tuple[Tensor, ...]:
     """(N,) the image, source and row of each box, for results that go by image and then by source."""
     # The counts are on the host, where a NumPy call costs a fraction of a torch one.
-    starts = list(accumulate(counts, initial=0))
-    results = [(at // width, at % width, -start) for at, start in enumerate(starts[:-1])]
-    table = np.array(results, dtype=np.int64).reshape(-1, 3).T.repeat(counts, axis=1)
-    table[2] += np.arange(starts[-1])
+    sizes = np.array(counts, dtype=np.int64)
+    table = np.array([*divmod(np.arange(len(sizes)), width), sizes - sizes.cumsum()]).repeat(sizes, axis=1)
+    table[2] += np.arange(table.shape[1])
     return torch.from_numpy(table).to(device).unbind()
 
 

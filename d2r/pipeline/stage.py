@@ -103,7 +103,7 @@ class Feature(Stage):
 
 def run_stages(stages: Sequence[Stage], pool: Pool) -> Pool:
     """Pass a pool through stages in chunks of images, which bounds memory and suits the CPU's cache."""
-    budget = 1 << 19 if pool.boxes.device.type == "cpu" else 1 << 23
+    budget = 1 << 19 if pool.boxes.is_cpu else 1 << 23
     parts = []
     for first, part in pool.chunks(budget // max(4, pool.present.shape[1])):
         for stage in stages:

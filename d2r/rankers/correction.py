@@ -6,7 +6,7 @@ from torch.nn.functional import silu
 
 
 class Correction(nn.Module):
-    """One hidden layer over standardised inputs: (inputs, N) -> (outputs, N).
+    """One hidden layer over standardised inputs: blocks of (inputs, N) -> (outputs, N).
 
     While ``measuring``, a call sets the standardisation from its input.
     """
@@ -25,10 +25,11 @@ class Correction(nn.Module):
         self.register_buffer("offset", torch.zeros(inputs, 1))
         self.measuring = False
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, blocks: list[Tensor]) -> Tensor:
+        x = torch.cat(blocks)
         if self.measuring:
             spread, mean = torch.std_mean(x, 1, correction=0, keepdim=True)
             self.scale = 1 / torch.where(spread > 0, spread + 0.05, 1)
             self.offset = -mean * self.scale
-        x = torch.addmm(self.first_bias, self.first, torch.addcmul(self.offset, x, self.scale))
+        x = torch.addmm(self.first_bias, self.first, x.mul_(self.scale).add_(self.offset))
         return torch.addmm(self.last_bias, self.last, silu(x, inplace=True))

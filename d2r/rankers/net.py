@@ -17,7 +17,7 @@ from d2r.rankers.refiner import Refined, Refiner
 from d2r.rankers.scorer import Scorer
 
 _NEIGHBOUR_IOU = 0.2
-_COPY_IOU = 0.95  # a box that lands this close to one ahead of it adds nothing
+_COPY_IOU = torch.tensor(0.95, device="cpu")  # a box that lands this close to one ahead of it adds nothing
 _WORTH_BY_RANK = (4.0, 1.0, 0.6, 0.4, 0.2, 0.1)
 
 

@@ -34,6 +34,7 @@ class Refiner(nn.Module):
     """
 
     knows: Tensor
+    one_hot: Tensor
     least: Tensor
     most: Tensor
     steps: Tensor
@@ -49,6 +50,7 @@ class Refiner(nn.Module):
         self.rule_say = nn.Parameter(torch.zeros(detectors, 1))
         self.rule_shape = nn.Parameter(torch.tensor([-6.6, -6.4, 1.2]))
         self.register_buffer("knows", torch.tensor(layout.knows()).T.float().contiguous(), persistent=False)
+        self.register_buffer("one_hot", torch.eye(detectors), persistent=False)
         self.register_buffer("steps", torch.arange(3.0)[:, None], persistent=False)
         # No side moves in by half the box, so that no box turns inside out.
         self.register_buffer("least", torch.tensor([-9, -9, -0.45, -0.45])[:, None], persistent=False)
@@ -63,8 +65,8 @@ class Refiner(nn.Module):
 
         # A detector that was not run, or lacks the class, has no say.
         backing = (near.scores * gate(iou, vote_edge))[:-1]
-        own = torch.zeros_like(backing).scatter_(0, pool.source.unsqueeze(0), 1)
-        run = pool.present.T.to(own.dtype).index_select(1, pool.image)
+        own = self.one_hot.index_select(1, pool.source)
+        run = pool.present.T.type_as(own).index_select(1, pool.image)
         heard = torch.maximum(self.knows.index_select(1, pool.labels) * run, own)
         say = self.rule_say.exp() * heard
         votes = (say * torch.lerp(backing, scores, own)).sum(0) / say.sum(0)
@@ -75,7 +77,7 @@ class Refiner(nn.Module):
         pulls = (offsets * (backed / (near.scores + scores).clamp_min(1e-9))).flatten(0, 1)
         around = [pulls, iou, iou.square().square(), backed, near.logits]
         itself = [own, heard, *self.scene.forward(pool, corners, sides), rank, logits]
-        out = self.correction.forward(torch.cat([*around, *itself, *extra]))
+        out = self.correction.forward([*around, *itself, *extra])
         near_weight, own_weight, residual, messages = out.split_with_sizes(self.outputs)
 
         # Weights are relative to the box's own, so that it needs no slot beside its neighbours.

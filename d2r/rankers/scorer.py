@@ -40,7 +40,7 @@ class Scorer(nn.Module):
         others = torch.stack([backed, backed * squared, (iou - covered) * near.scores])
         chosen, copied = chosen.sum(1), covered.amax(0, keepdim=True)
         columns = [chosen, others.sum(1), copied, copied.pow(8), refined.logits, refined.messages, *extra]
-        out = self.correction.forward(torch.cat(columns))
+        out = self.correction.forward(columns)
         vote = refined.logits[1] + refined.messages[0]
         shared = torch.addcmul(vote, vote, slope, value=0.3)
         # A copy loses all its confidence before the penalty, or a copy of a sure box would stay likely.
