@@ -20,8 +20,6 @@ from xml2arrow.exceptions import Xml2ArrowError
 from d2r.errors import InputError
 from d2r.io.rows import Array
 
-_UTF_16 = {b"<\0": "utf-16-le", b"\0<": "utf-16-be"}
-
 
 @dataclass(frozen=True)
 class Layout:
@@ -94,17 +92,16 @@ def _body(file: Path) -> tuple[str, bytes]:
             root, start = found.args
         finally:
             parser.StartElementHandler = None  # a cycle, which would keep the file in memory
-        encoding = _UTF_16.get(data[start : start + 2]) or next(filter(None, declared), "utf-8")
-        text = str(memoryview(data)[start:], encoding)
+        encoding = next(filter(None, declared), "utf-8")
+        text, prolog = data.decode(encoding), data[:start].decode(encoding)
     except InputError:
         raise
     except UnicodeDecodeError as error:
-        raise InputError(
-            f"{file}: is not {encoding} text (byte {start + error.start}); save it as UTF-8"
-        ) from None
+        raise InputError(f"{file}: is not {encoding} text (byte {error.start}); save it as UTF-8") from None
     except (expat.ExpatError, ValueError, LookupError) as error:
         raise InputError(f"{file}: is not valid XML: {error}") from None
     del data
+    text = text.removeprefix(prolog)
     return root, text.encode()
 
 

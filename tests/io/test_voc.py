@@ -65,8 +65,9 @@ def test_each_file_has_its_own_encoding_root_and_decimal_mark(put, rows):
     contents = [
         f'\n<?xml version="1.0"?>{text}',
         f'<?xml version="1.0" encoding="ISO-8859-1"?>{text}'.encode("latin-1"),
-        f"\ufeff{text}".encode("utf-16-le"),
-        f"\ufeff{text}".encode("utf-16-be"),
+        f"\ufeff{text}",
+        f'\ufeff<?xml version="1.0" encoding="UTF-16"?>{text}'.encode("utf-16-le"),
+        f'\ufeff<?xml version="1.0" encoding="UTF-16"?>{text}'.encode("utf-16-be"),
         text.replace("annotation>", "Annotation>"),
         text.replace("annotation>", "doc>"),
         text.replace("<annotation>", '<annotation xmlns="urn:labels" verified="yes">'),
@@ -77,6 +78,11 @@ def test_each_file_has_its_own_encoding_root_and_decimal_mark(put, rows):
         folder = put(f"a/{number}.xml", content).parent
     expected = [(str(number), "café & thé", [11.5, 20, 60, 60]) for number in range(len(contents))]
     assert rows(d2r.read_truth(folder)) == expected
+
+
+def test_an_encoding_that_is_not_declared_is_refused(put):
+    with pytest.raises(InputError, match="save it as UTF-8"):
+        d2r.read_truth(put("1.xml", xml().encode("utf-16")))
 
 
 def test_tags_come_in_any_order_and_stay_with_their_file_and_object(put):
