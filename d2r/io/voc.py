@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
+from xml.etree import ElementTree
 from xml.sax.saxutils import escape
 
 import numpy as np
@@ -49,6 +50,8 @@ def read(path: Path, options: ReadOptions, truth: bool) -> Rows:
     ours[file] = True
     if not ours.any():
         raise InputError(f"{path}: holds no VOC annotations")
+    for position in np.flatnonzero(ours & (np.bincount(file, minlength=len(paths)) == 0)):
+        _refuse_misplaced_objects(paths[position])
     ids = [stem for stem, kept in zip(ids_of(files), ours, strict=True) if kept]
     stated, *sides = (column.to_pylist() for column in heads.filter(ours).columns)
     names = list(map(_image_file, ids, stated))
@@ -87,6 +90,13 @@ def read(path: Path, options: ReadOptions, truth: bool) -> Rows:
         one_based=True,
         lists_images=True,
     )
+
+
+def _refuse_misplaced_objects(file: Path) -> None:
+    """For a file that gave no object, which would otherwise pass for an empty image."""
+    root = ElementTree.fromstring(file.read_bytes().lstrip())
+    if root.findall(".//{*}object") or root.findall(".//{*}bndbox"):
+        raise InputError(f"{file}: its boxes are not in <object> tags directly under <annotation>")
 
 
 def _name(text: str) -> str:

@@ -80,6 +80,15 @@ def test_each_file_has_its_own_encoding_root_and_decimal_mark(put, rows):
     assert rows(d2r.read_truth(folder)) == expected
 
 
+def test_objects_in_a_wrapper_do_not_pass_for_an_empty_image(put):
+    put("a/1.xml", xml())
+    folder = put("a/2.xml", f"<annotation><!-- <object>{BOX}</object> --></annotation>").parent
+    assert len(d2r.read_truth(folder).images) == 2
+    put("a/3.xml", f"<annotation><objects><object><name>cat</name>{BOX}</object></objects></annotation>")
+    with pytest.raises(InputError, match=r"3\.xml: its boxes are not in <object>"):
+        d2r.read_truth(folder)
+
+
 def test_an_encoding_that_is_not_declared_is_refused(put):
     with pytest.raises(InputError, match="save it as UTF-8"):
         d2r.read_truth(put("1.xml", xml().encode("utf-16")))
