@@ -32,6 +32,8 @@ def joined_shards(name: str, parts: Any) -> Detections:
     bare = [replace(part, extras={}, source=None, index=None) for part in parts]  # as files have them
     whole = join_shards(bare, [f"{name}[{number}]" for number in range(len(parts))])
     shared = [field for field in parts[0].extras if all(field in part.extras for part in parts)]
+    if unlike := [field for field in shared if len({part.extras[field].shape[1:] for part in parts}) > 1]:
+        raise InputError(f"{name}: the columns {unlike} differ in shape between its parts")
     extras = {field: torch.cat([part.extras[field] for part in parts]) for field in shared}
     covers = union(_images_run_on(parts)) if any(part.covers is not None for part in parts) else None
     return replace(whole, extras=extras, covers=covers)

@@ -62,6 +62,13 @@ def test_shards_keep_their_further_columns_and_all_the_images_that_they_cover(si
     assert_close(whole.columns(), table.columns())
 
 
+def test_shards_with_unlike_masks_are_refused_by_name(simulated):
+    parts = [simulated[0]["keen"].subset([image]) for image in (1, 2)]
+    parts = [replace(p, extras={"masks": torch.zeros(len(p), side)}) for side, p in enumerate(parts, 1)]
+    with pytest.raises(d2r.InputError, match="masks"):
+        joined_shards("keen", parts)
+
+
 def test_replicate_counts_must_agree(fitted, results):
     with pytest.raises(d2r.InputError, match="same number"):
         fitted(results | {"keen": [results["keen"]] * 2, "sharp": [results["sharp"]] * 3})
