@@ -53,14 +53,15 @@ class Scene(nn.Module):
         classes = torch.cat([others.log1p(), best.view(-1, pool.classes)])
         classes = classes.view(-1, groups).index_select(1, group)
 
-        low = corners[0]
+        low, high = corners.unbind()
+        low = torch.maximum(low, -high)  # a box far out in the negative is not at the border
         if pool.sizes is None:
             margins = torch.stack([low, sides])
             place = sides.new_zeros(4, len(pool))
         else:
-            limits = pool.sizes.flip(1).T.index_select(1, pool.image)
+            limits = pool.sizes.flip(1).T.index_select(1, pool.image).type_as(sides)
             known = limits.sign()
-            margins = torch.stack([low, torch.lerp(sides, limits - corners[1], known.to(sides))])
+            margins = torch.stack([low, torch.lerp(sides, limits - high, known)])
             place = (margins * (known / limits.clamp_min(1e-6))).view(4, -1)
         touching, size = (margins / sides).clamp(-0.125, 0.125), sides.log()
         unusual = size - self.usual_sides.index_select(1, pool.labels)

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
+_REACH = 4.0  # standard deviations; further out, the fit images cannot have shown what an input means
+
 
 class Correction(nn.Module):
     """One hidden layer over standardised inputs: blocks of (inputs, N) -> (outputs, N).
@@ -31,5 +33,6 @@ class Correction(nn.Module):
             spread, mean = torch.std_mean(x, 1, correction=0, keepdim=True)
             self.scale = 1 / torch.where(spread > 0, spread + 0.05, 1)
             self.offset = -mean * self.scale
-        x = torch.addmm(self.first_bias, self.first, x.mul_(self.scale).add_(self.offset))
+        x = x.mul_(self.scale).add_(self.offset).clamp_(-_REACH, _REACH)
+        x = torch.addmm(self.first_bias, self.first, x)
         return torch.addmm(self.last_bias, self.last, silu(x, inplace=True))

@@ -1,3 +1,4 @@
+from copy import deepcopy
 from dataclasses import replace
 
 import numpy as np
@@ -7,6 +8,7 @@ from sklearn.linear_model import LogisticRegression
 from torchvision.ops import box_iou
 
 import d2r
+from d2r.data.tables import concatenate
 from d2r.evaluation.calibration import calibration
 from d2r.features.neighbourhood import Neighbours
 from d2r.fusion.calibrate import fit_sigmoids
@@ -99,6 +101,30 @@ def test_a_box_of_another_class_neither_drags_nor_removes_one(net):
         best = (fused["labels"] == given["labels"]).nonzero()[0, 0]
         assert fused["scores"][best] > 0.3
         assert iou(fused["boxes"][best], given["boxes"][0]) > 0.9
+
+
+def test_nested_classes_that_the_fit_never_saw_stay_ahead_of_wbf(net, unseen):
+    def nested(table):
+        inner = replace(table, boxes=table.boxes + torch.tensor([1, 1, -1, -1]), labels=table.labels % 3 + 1)
+        return concatenate([table, inner], table.images)
+
+    scenes = {name: nested(table) for name, table in unseen[0].items()}, nested(unseen[1])
+    wbf = fit(*d2r.simulate(500, classes=3), method="wbf", hold_out=0)
+    assert fused_map(net, *scenes) > fused_map(wbf, *scenes) + 0.01
+
+
+def test_negative_coordinates_are_not_taken_for_the_border(net, unseen):
+    def score(shift):
+        def moved(table):
+            return replace(table, boxes=table.boxes.double() + shift, images=d2r.Images(table.images.ids))
+
+        return fused_map(net, {name: moved(table) for name, table in unseen[0].items()}, moved(unseen[1]))
+
+    assert score(-1e5) == pytest.approx(score(1e5), abs=1e-4)
+
+
+def test_a_float64_fuser_takes_float32_boxes_with_sizes(net, unseen):
+    assert fused_map(deepcopy(net).double(), *unseen) == pytest.approx(fused_map(net, *unseen), abs=1e-4)
 
 
 def test_neighbours_equal_those_of_a_full_matrix(net):
