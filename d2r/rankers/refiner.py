@@ -43,7 +43,7 @@ class Refiner(nn.Module):
         super().__init__()
         detectors = len(layout.detectors)
         self.scene = Scene(detectors, len(layout.classes))
-        inputs = 8 * (detectors + 1) + 2 * detectors + self.scene.width + 5 + len(layout.columns)
+        inputs = 7 * (detectors + 1) + 2 * detectors + self.scene.width + 5 + len(layout.columns)
         self.outputs = [4 * (detectors + 1), 4, 4, MESSAGES]
         self.correction = Correction(inputs, width, sum(self.outputs))
         self.rule_weight = nn.Parameter(torch.tensor([0.0] * detectors + [-2.5]).repeat(4, 1))
@@ -60,7 +60,8 @@ class Refiner(nn.Module):
         scores, by_detector = pool.scores, self.rule_weight
         vote_edge, mean_edge, power = self.rule_shape.unbind()
         corners = pool.boxes.T.contiguous().view(2, 2, -1)
-        sides = sides_of(corners)
+        low, high = corners.unbind()
+        sides = high - low
         offsets, iou = near.seen_from(corners, sides)
 
         # A detector that was not run, or lacks the class, has no say.
@@ -72,28 +73,23 @@ class Refiner(nn.Module):
         votes = (say * torch.lerp(backing, scores, own)).sum(0) / say.sum(0)
         logits = bounded_logit(torch.stack([scores, votes]))
 
+        # How many boxes are ahead on this object, which tells its weaker boxes to take different extents.
         rank = ((near.ahead * iou.round()).sum(0) - self.steps).clamp(0, 1)
         backed = iou * near.scores
         pulls = (offsets * (backed / (near.scores + scores).clamp_min(1e-9))).flatten(0, 1)
-        around = [pulls, iou, iou.square().square(), backed, near.logits]
-        itself = [own, heard, *self.scene.forward(pool, corners, sides), rank, logits]
+        around = [pulls, iou, backed, near.logits]
+        itself = [own, heard, *self.scene.forward(pool, low, high, sides), rank, logits]
         out = self.correction.forward([*around, *itself, *extra])
         near_weight, own_weight, residual, messages = out.split_with_sizes(self.outputs)
 
         # Weights are relative to the box's own, so that it needs no slot beside its neighbours.
-        own_weight = torch.addmm(own_weight, by_detector[:, :-1], own, beta=2).unsqueeze(1)
+        own_weight = torch.add(by_detector.index_select(1, pool.source), own_weight, alpha=2).unsqueeze(1)
         by_rule = torch.addcmul(iou - ONE, (near.scores / scores).clamp_min(1e-9).log(), power, value=0.5)
         weight = torch.add(by_rule + by_detector.unsqueeze(2), near_weight.view_as(offsets), alpha=2)
         weight = (weight - own_weight).clamp_max(20).exp() * (gate(iou, mean_edge) * near.found)
         move = torch.add((weight * offsets).sum(1) / (weight.sum(1) + ONE), residual, alpha=0.1)
         move = move.clamp(self.least, self.most).view(2, 2, -1)
         return Refined(torch.addcmul(corners, move, sides), votes, logits, messages)
-
-
-def sides_of(corners: Tensor) -> Tensor:
-    """(2, 2, N) -> (2, N) widths and heights."""
-    low, high = corners.unbind()
-    return high - low
 
 
 def gate(iou: Tensor, edge: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from d2r.features.neighbourhood import Neighbours
 from d2r.rankers.correction import Correction
-from d2r.rankers.refiner import MESSAGES, Refined, gate, sides_of
+from d2r.rankers.refiner import MESSAGES, Refined, gate
 
 
 class Scorer(nn.Module):
@@ -19,7 +19,7 @@ class Scorer(nn.Module):
 
     def __init__(self, thresholds: Sequence[float], extra: int, width: int) -> None:
         super().__init__()
-        self.correction = Correction(14 + MESSAGES + extra, width, len(thresholds) + 1)
+        self.correction = Correction(13 + MESSAGES + extra, width, len(thresholds) + 1)
         self.rule_level = nn.Parameter(4.35 - 6.7 * torch.tensor(thresholds)[:, None])
         self.rule_shape = nn.Parameter(torch.tensor([0.0, 2.2, -8.4]))
         self.rule_extra = nn.Parameter(torch.zeros(1, extra))
@@ -29,7 +29,8 @@ class Scorer(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """(T, N) logits, and (N,) each box's largest IoU with a neighbour that is ahead of it."""
         slope, penalty, edge = self.rule_shape.unbind()
-        offsets, iou = near.seen_from(refined.corners, sides_of(refined.corners))
+        low, high = refined.corners.unbind()
+        offsets, iou = near.seen_from(refined.corners, high - low)
         covered = iou * (near.ahead if candidate is None else near.ahead * candidate[near.rows])
         squared, backed = covered.square(), covered * near.scores
         # A soft choice of the neighbour with the best claim, so that rounding cannot make scores jump.
@@ -37,9 +38,9 @@ class Scorer(nn.Module):
         claim = (claim / claim.amax(0).clamp_min(1e-12)).square().square()
         claim = claim / claim.sum(0).clamp_min(1e-9)
         chosen = claim * torch.cat([torch.stack([covered, near.logits, backed]), offsets.abs()])
-        others = torch.stack([backed, backed * squared, (iou - covered) * near.scores])
+        others = torch.stack([backed, backed * squared, iou * near.scores])
         chosen, copied = chosen.sum(1), covered.amax(0, keepdim=True)
-        columns = [chosen, others.sum(1), copied, copied.pow(8), refined.logits, refined.messages, *extra]
+        columns = [chosen, others.sum(1), copied, refined.logits, refined.messages, *extra]
         out = self.correction.forward(columns)
         vote = refined.logits[1] + refined.messages[0]
         shared = torch.addcmul(vote, vote, slope, value=0.3)

@@ -103,14 +103,14 @@ def test_a_box_of_another_class_neither_drags_nor_removes_one(net):
         assert iou(fused["boxes"][best], given["boxes"][0]) > 0.9
 
 
-def test_nested_classes_that_the_fit_never_saw_stay_ahead_of_wbf(net, unseen):
+def test_nested_classes_that_the_fit_never_saw_stay_ahead_of_wbf():
     def nested(table):
-        inner = replace(table, boxes=table.boxes + torch.tensor([1, 1, -1, -1]), labels=table.labels % 3 + 1)
+        inner = replace(table, boxes=table.boxes + torch.tensor([1, 1, -1, -1]), labels=table.labels % 5 + 1)
         return concatenate([table, inner], table.images)
 
-    scenes = {name: nested(table) for name, table in unseen[0].items()}, nested(unseen[1])
-    wbf = fit(*d2r.simulate(500, classes=3), method="wbf", hold_out=0)
-    assert fused_map(net, *scenes) > fused_map(wbf, *scenes) + 0.01
+    plain, (found, truth) = d2r.simulate(300), d2r.simulate(300, seed=2)
+    scenes = {name: nested(table) for name, table in found.items()}, nested(truth)
+    assert fused_map(fit(*plain), *scenes) > fused_map(fit(*plain, method="wbf"), *scenes) + 0.01
 
 
 def test_negative_coordinates_are_not_taken_for_the_border(net, unseen):
