@@ -1,5 +1,6 @@
 """``Detections`` and ``GroundTruth``: one row a box, for a batch or a whole data set."""
 
+import gc
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from itertools import repeat
@@ -206,8 +207,15 @@ def split_by_image(image: Tensor, columns: Mapping[str, Tensor], size: int) -> l
     if size <= 1:
         return [dict(columns)][:size]
     counts = torch.bincount(image, minlength=size).tolist()
-    pieces = [column.split_with_sizes(counts) for column in columns.values()]
-    return list(map(dict, map(zip, repeat(list(columns)), zip(*pieces, strict=True))))
+    # So many new objects would set off one search of the whole heap after another, and they hold no cycle.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        pieces = [column.split_with_sizes(counts) for column in columns.values()]
+        return list(map(dict, map(zip, repeat(list(columns)), zip(*pieces, strict=True))))
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def concatenate(parts: Sequence[Table], images: Images) -> Table:

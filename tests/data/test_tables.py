@@ -1,3 +1,4 @@
+import gc
 from dataclasses import replace
 
 import numpy as np
@@ -40,3 +41,13 @@ def test_crowds_survive_a_trip_through_lists():
     truth = d2r.simulate(5)[1]
     truth = replace(truth, crowd=truth.labels == 2)
     assert truth.crowd.any() and torch.equal(d2r.GroundTruth.from_list(truth.to_list()).crowd, truth.crowd)
+
+
+@pytest.mark.parametrize("collecting", [False, True])
+def test_making_lists_leaves_the_garbage_collector_as_it_was(collecting):
+    (gc.enable if collecting else gc.disable)()
+    try:
+        d2r.simulate(3)[0]["keen"].to_list()
+        assert gc.isenabled() == collecting
+    finally:
+        gc.enable()
