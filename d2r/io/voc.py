@@ -94,7 +94,10 @@ def read(path: Path, options: ReadOptions, truth: bool) -> Rows:
 
 def _refuse_misplaced_objects(file: Path) -> None:
     """For a file that gave no object, which would otherwise pass for an empty image."""
-    root = ElementTree.fromstring(file.read_bytes().lstrip())
+    try:
+        root = ElementTree.fromstring(file.read_bytes().lstrip())
+    except ElementTree.ParseError as error:
+        raise InputError(f"{file}: is not valid XML: {error}") from None
     if root.findall(".//{*}object") or root.findall(".//{*}bndbox"):
         raise InputError(f"{file}: its boxes are not in <object> tags directly under <annotation>")
 

@@ -89,6 +89,11 @@ def test_objects_in_a_wrapper_do_not_pass_for_an_empty_image(put):
         d2r.read_truth(folder)
 
 
+def test_a_broken_file_without_objects_is_named(put):
+    with pytest.raises(InputError, match=r"1\.xml: is not valid XML"):
+        d2r.read_truth(put("1.xml", "<annotation><folder>a&nbsp;b</folder></annotation>"))
+
+
 def test_an_encoding_that_is_not_declared_is_refused(put):
     with pytest.raises(InputError, match="save it as UTF-8"):
         d2r.read_truth(put("1.xml", xml().encode("utf-16")))
