@@ -45,13 +45,14 @@ def read(path: Path, options: ReadOptions, truth: bool) -> Rows:
     if not (files := list_files(path, ".xml")):
         raise InputError(f"{path}: holds no VOC annotations")
     paths = list(files.values())
-    roots, heads, objects, file = read_columns(paths, _LAYOUT)
+    roots, heads, objects, file, end_tags = read_columns(paths, _LAYOUT)
     ours = np.array([root.lower() == "annotation" for root in roots])  # the rest is somebody else's XML
     ours[file] = True
     if not ours.any():
         raise InputError(f"{path}: holds no VOC annotations")
-    for position in np.flatnonzero(ours & (np.bincount(file, minlength=len(paths)) == 0)):
-        _refuse_misplaced_objects(paths[position])
+    counts = np.bincount(file, minlength=len(paths))
+    for position in np.flatnonzero(ours & ((counts == 0) | (counts < end_tags))):
+        _refuse_misplaced_objects(paths[position], counts[position])
     ids = [stem for stem, kept in zip(ids_of(files), ours, strict=True) if kept]
     stated, *sides = (column.to_pylist() for column in heads.filter(ours).columns)
     names = list(map(_image_file, ids, stated))
@@ -92,14 +93,14 @@ def read(path: Path, options: ReadOptions, truth: bool) -> Rows:
     )
 
 
-def _refuse_misplaced_objects(file: Path) -> None:
-    """For a file that gave no object, which would otherwise pass for an empty image."""
+def _refuse_misplaced_objects(file: Path, read: int) -> None:
+    """For a file that may have more objects than were ``read``. It builds a tree, which is slow."""
     try:
         root = ElementTree.fromstring(file.read_bytes().lstrip())
     except ElementTree.ParseError as error:
         raise InputError(f"{file}: is not valid XML: {error}") from None
-    if root.findall(".//{*}object") or root.findall(".//{*}bndbox"):
-        raise InputError(f"{file}: its boxes are not in <object> tags directly under <annotation>")
+    if len(root.findall(".//{*}object")) > read or (not read and root.findall(".//{*}bndbox")):
+        raise InputError(f"{file}: has boxes that are not in <object> tags directly under <annotation>")
 
 
 def _name(text: str) -> str:

@@ -38,12 +38,14 @@ class Columns(NamedTuple):
         heads: a row a file.
         records: a row a record.
         file: (N,) int64, the position of each record's file.
+        end_tags: (F,) how often a file has a record's end tag, at any depth and in comments too.
     """
 
     roots: list[str]
     heads: pa.Table
     records: pa.Table
     file: Array
+    end_tags: list[int]
 
 
 class _Root(Exception):
@@ -53,8 +55,14 @@ class _Root(Exception):
 def read_columns(files: Sequence[Path], layout: Layout) -> Columns:
     """Files with the same root are parsed as one document, since a call costs more than a small file."""
     roots: list[str] = []
-    heads, records, positions = [], [], []
-    for root, run in groupby(map(_body, files), key=lambda body: body[0]):
+    heads, records, positions, end_tags = [], [], [], []
+
+    def bodies() -> Iterator[tuple[str, bytes]]:
+        for root, body in map(_body, files):
+            end_tags.append(body.count(f"</{layout.record}>".encode()))
+            yield root, body
+
+    for root, run in groupby(bodies(), key=lambda body: body[0]):
         document, size = _joined(body for _, body in run)
         try:
             head, record = _parse(document, root, layout)
@@ -68,9 +76,8 @@ def read_columns(files: Sequence[Path], layout: Layout) -> Columns:
         records.append(record.select(layout.fields))
         positions.append(record["<file>"].to_numpy().astype(np.int64) + len(roots))
         roots += [root] * size
-    return Columns(
-        roots, pa.Table.from_batches(heads), pa.Table.from_batches(records), np.concatenate(positions)
-    )
+    all_heads, all_records = pa.Table.from_batches(heads), pa.Table.from_batches(records)
+    return Columns(roots, all_heads, all_records, np.concatenate(positions), end_tags)
 
 
 def _body(file: Path) -> tuple[str, bytes]:

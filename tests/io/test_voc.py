@@ -80,12 +80,14 @@ def test_each_file_has_its_own_encoding_root_and_decimal_mark(put, rows):
     assert rows(d2r.read_truth(folder)) == expected
 
 
-def test_objects_in_a_wrapper_do_not_pass_for_an_empty_image(put):
+@pytest.mark.parametrize("outside", [0, 1])
+def test_objects_in_a_wrapper_are_not_passed_over(put, outside):
     put("a/1.xml", xml())
     folder = put("a/2.xml", f"<annotation><!-- <object>{BOX}</object> --></annotation>").parent
     assert len(d2r.read_truth(folder).images) == 2
-    put("a/3.xml", f"<annotation><objects><object><name>cat</name>{BOX}</object></objects></annotation>")
-    with pytest.raises(InputError, match=r"3\.xml: its boxes are not in <object>"):
+    cat = f"<object><name>cat</name>{BOX}</object>"
+    put("a/3.xml", f"<annotation>{cat * outside}<objects>{cat}</objects></annotation>")
+    with pytest.raises(InputError, match=r"3\.xml: has boxes that are not in <object>"):
         d2r.read_truth(folder)
 
 
