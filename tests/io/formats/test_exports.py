@@ -74,7 +74,7 @@ def test_cvat_shapes_give_their_boxes(put, rows, caplog):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (cvat("\n" + BOX.replace('xtl="20"', "")), "line 2: <box> lacks a value"),
+        (cvat("\n" + BOX.replace('xtl="20"', "")), "image 'a.jpg': a <box> lacks a value"),
         (cvat()[:-5], "not valid XML"),
         ('<!DOCTYPE a [<!ENTITY e "x">]>' + cvat()[cvat().index("<annotations") :], "XML entities"),
         (cvat().replace("b.jpg", "a.jpg"), "two images are called"),
