@@ -69,7 +69,8 @@ def test_a_folder_imports_only_from_earlier_ones():
 
 
 def test_the_dependencies_are_what_the_package_imports():
-    optional = {"supervision", "transformers", "ultralytics"}  # whoever uses one of their objects has it
+    # Whoever uses one of their objects has it, and ultralytics brings OpenCV.
+    optional = {"supervision", "transformers", "ultralytics", canonical(packages_distributions()["cv2"][0])}
     indirect = {"jsonargparse", "pycocotools"}  # for LightningCLI and for torchmetrics' mAP
     declared = set(map(canonical, PROJECT["dependencies"] + EXTRAS["export"]))
     assert (libraries("d2r/**/*.py", "train.py") - optional) | indirect == declared

@@ -18,6 +18,8 @@ from d2r.ops.groups import expand_ranges, sort_key
 _FEW_BOXES = 160  # up to here, comparing all pairs costs less than the operator calls of a sweep
 _FEW_PAIRS = 1 << 18  # the same for two lists, such as a training batch and its objects
 _CROWDED = 24  # candidates a box at which strips start to pay
+_HEAPED = 0.1  # candidates over boxes squared, from which a matrix of all pairs is quicker than their list
+_STRIPS_COST = 30_000  # the candidates that could be measured in the time of the strips' operator calls
 
 
 class Pairs(NamedTuple):
@@ -51,11 +53,14 @@ def overlaps(
         return
     bounds, shared_width = geometry.bounds(boxes), above if geometry.fills_bounds else 0.0
     rows, count = _sweep(bounds, group, shared_width)
-    starts_here = None
-    if count.sum() > (_CROWDED // 3 if crowds else _CROWDED) * len(boxes):
+    starts_here, candidates = None, int(count.sum())
+    if geometry.fills_bounds and candidates > _HEAPED * len(boxes) ** 2:
+        yield from _all_pairs(boxes, group, above, geometry)
+        return
+    if candidates > (_CROWDED // 3 if crowds else _CROWDED) * len(boxes) + _STRIPS_COST:
         owner, strip, is_top = _strips(bounds, group)
         order, count_in_strips = _sweep(bounds[owner], strip, shared_width)
-        if count_in_strips.sum() < count.sum():
+        if count_in_strips.sum() < candidates:
             rows, count, starts_here = owner[order], count_in_strips, is_top[order]
     boxes = boxes.index_select(0, rows)
     measure = _measurer(boxes, boxes, above, geometry)
@@ -113,6 +118,17 @@ def _measurer(a: Tensor, b: Tensor, above: float, geometry: Geometry) -> Callabl
         return Pairs(first, second, iou).where(iou > above)
 
     return measure
+
+
+def _all_pairs(boxes: Tensor, group: Tensor, above: float, geometry: Geometry) -> Iterator[Pairs]:
+    """``overlaps`` from the upper half of the IoU matrix, some rows at a time."""
+    boxes = boxes.T.contiguous().T  # so that the arithmetic is vectorised
+    area, step = geometry.area(boxes), max(pairs_per_block(boxes.device) // (2 * len(boxes)), 1)
+    for low in range(0, len(boxes), step):
+        own = slice(low, low + step), None
+        iou = geometry.iou(boxes[own], boxes[low:], area[own] + area[low:])
+        first, second = ((iou > above) & (group[own] == group[low:])).triu_(1).nonzero().unbind(1)
+        yield Pairs(first + low, second + low, iou[first, second])
 
 
 def _reach(bounds: Tensor, group: Tensor, shared_width: float) -> Tensor:

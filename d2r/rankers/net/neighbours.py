@@ -19,7 +19,7 @@ MAX_DETECTORS = 8
 # the better one may be the next object in a crowd.
 _BETTER = 8.0
 _OTHER_CLASS = 0.03
-_FEW_BOXES = 128  # on one image, up to here the dense form is the quicker
+_FEW_BOXES = 256  # on one image, up to here the dense form is the quicker
 _ROW_BITS = (1 << 32) - 1
 
 
@@ -53,40 +53,45 @@ def find_neighbours(pool: Pool) -> Neighbours:
 def dense_search(pool: Pool) -> tuple[Tensor, Tensor]:
     """(S + 1, N) strengths and rows, for images that each have the same number of rows, n."""
     images, detectors = pool.present.shape
-    boxes = pool.boxes.detach().view(images, -1, pool.boxes.shape[1])
-    scores, labels, source = (c.view(images, 1, -1) for c in (pool.scores.detach(), pool.labels, pool.source))
-    row = torch.arange(pool.scores.shape[0], device=scores.device).view(images, 1, -1)
+    row = torch.arange(pool.scores.shape[0], device=pool.scores.device).view(images, -1)
+    # A CPU vectorises arithmetic on planes of floats, and neither comparisons nor strided coordinates.
+    boxes = pool.boxes.detach().T.contiguous().view(pool.boxes.shape[1], images, 1, -1).movedim(0, -1)
+    scores, labels, source, place = (
+        column.detach().type_as(pool.scores).view(images, 1, -1)
+        for column in (pool.scores, pool.labels, pool.source, row)
+    )
     # (I, n, n): a box, and the other box.
-    iou = pool.geometry.iou(boxes.unsqueeze(2), boxes.unsqueeze(1))
-    better = (scores > scores.mT) | ((scores == scores.mT) & (row < row.mT))
-    differ = labels != labels.mT
-    strength = _strength(iou, scores, differ, better) * ((iou > MIN_IOU) & (row != row.mT))
+    area, earlier = pool.geometry.area(boxes), (place.mT - place).sign()
+    iou = pool.geometry.iou(boxes.transpose(1, 2), boxes, area.mT + area).type_as(scores)
+    iou = torch.threshold(iou, MIN_IOU, 0) * earlier.abs()  # no box is its own neighbour
+    better = earlier.add((scores - scores.mT).sign(), alpha=2).clamp(0, 1)
+    other_class = (labels - labels.mT).abs().clamp(max=1)
+    strength = _strength(iou, scores, 1 - other_class, better)
     of_detector = source == torch.arange(detectors, device=row.device).view(-1, 1, 1, 1)
-    offers = torch.cat([strength * of_detector, (strength * differ).unsqueeze(0)])
-    other = offers.argmax(3, keepdim=True)
-    strength = offers.gather(3, other).flatten(1)
-    return strength, torch.where(strength > 0, (other + row[..., :1]).flatten(1), row.flatten())
+    strength, other = torch.cat([strength * of_detector, (strength * other_class).unsqueeze(0)]).max(3)
+    return strength.flatten(1), torch.where(strength > 0, other + row[:, :1], row).flatten(1)
 
 
 def sparse_search(pool: Pool) -> tuple[Tensor, Tensor]:
     """The same for any pool."""
     scores, size, detectors = pool.scores.detach(), len(pool), pool.present.shape[1]
-    keys = pool.source.new_zeros(2, detectors, size)
-    better = torch.arange(2, device=scores.device).bool().unsqueeze(1)
+    keys, slots = pool.source.new_zeros(2, detectors, size), pool.source * size
+    better = torch.arange(2, device=scores.device, dtype=scores.dtype).unsqueeze(1)
     for pairs in overlaps(pool.boxes, pool.image, MIN_IOU, pool.geometry):
         winner, loser = winners_and_losers(pairs, scores)
-        differ = pool.labels.index_select(0, winner) != pool.labels.index_select(0, loser)
+        other_class = (pool.labels.index_select(0, winner) != pool.labels.index_select(0, loser)).long()
         row, other = torch.stack([winner, loser]), torch.stack([loser, winner])  # (2, P)
-        offers = strength_keys(_strength(pairs.iou, scores.take(other), differ, better), other)
-        slot = differ * detectors + pool.source.take(other)
-        keys.view(-1).scatter_reduce_(0, (slot * size + row).view(-1), offers.view(-1), "amax")
+        strength = _strength(pairs.iou, scores.take(other), 1 - other_class.type_as(scores), better)
+        slot = slots.take(other).add_(row).add_(other_class, alpha=detectors * size)
+        keys.view(-1).scatter_reduce_(0, slot.view(-1), strength_keys(strength, other).view(-1), "amax")
     keys = torch.cat([keys.amax(0), keys[1].amax(0, keepdim=True)])
     return (keys >> 32).int().view(torch.float32), decode_rows(keys)
 
 
-def _strength(iou: Tensor, score: Tensor, other_class: Tensor, better: Tensor) -> Tensor:
-    preference = torch.where(other_class, _OTHER_CLASS, torch.where(better & (iou > 0.5), _BETTER, 1.0))
-    return (score * (iou * iou * iou * preference)).float()
+def _strength(iou: Tensor, score: Tensor, same_class: Tensor, better: Tensor) -> Tensor:
+    """``same_class`` and ``better`` are 0 or 1."""
+    preference = same_class.clamp(min=_OTHER_CLASS).add(same_class * iou.round() * better, alpha=_BETTER - 1)
+    return (score * (iou**3 * preference)).float()
 
 
 def strength_keys(strength: Tensor, row: Tensor) -> Tensor:
