@@ -2,7 +2,8 @@
 
 Pairs come in blocks, so memory stays bounded even when every box overlaps every other. Candidates come
 from a sweep along x over the boxes' bounds, inside horizontal strips where a scene is crowded, so time
-follows the number of pairs that touch and not the square of the group's size. Overlaps carry no gradient.
+follows the number of pairs that touch and not the square of the group's size. Where a large share of all
+pairs touch, a matrix is quicker than their list. Overlaps carry no gradient.
 """
 
 from collections.abc import Callable, Iterator
@@ -53,18 +54,20 @@ def overlaps(
         return
     bounds, shared_width = geometry.bounds(boxes), above if geometry.fills_bounds else 0.0
     rows, count = _sweep(bounds, group, shared_width)
-    starts_here, candidates = None, int(count.sum())
-    if geometry.fills_bounds and candidates > _HEAPED * len(boxes) ** 2:
-        yield from _all_pairs(boxes, group, above, geometry)
-        return
-    if candidates > (_CROWDED // 3 if crowds else _CROWDED) * len(boxes) + _STRIPS_COST:
+    starts_here = None
+    if count.sum() > (_CROWDED // 3 if crowds else _CROWDED) * len(boxes) + _STRIPS_COST:
         owner, strip, is_top = _strips(bounds, group)
         order, count_in_strips = _sweep(bounds[owner], strip, shared_width)
-        if count_in_strips.sum() < candidates:
+        if count_in_strips.sum() < count.sum():
             rows, count, starts_here = owner[order], count_in_strips, is_top[order]
-    boxes = boxes.index_select(0, rows)
+    if geometry.fills_bounds and count.sum() > _HEAPED * len(boxes) ** 2:
+        yield from _all_pairs(boxes, group, above, geometry)
+        return
+    boxes, bounds = boxes.index_select(0, rows), bounds.index_select(0, rows)
     measure = _measurer(boxes, boxes, above, geometry)
     for first, second in _blocks(torch.arange(1, len(rows) + 1, device=rows.device), count):
+        if not geometry.fills_bounds:  # their exact IoU costs twenty times this test
+            first, second = _sharing_height(bounds, first, second)
         pairs = measure(first, second)
         if starts_here is not None:  # two boxes can share many strips: count them in the first
             pairs = pairs.where(starts_here[pairs.first] | starts_here[pairs.second])
@@ -141,6 +144,13 @@ def _sweep(bounds: Tensor, group: Tensor, shared_width: float) -> tuple[Tensor, 
     key, rows = sort_key(group, bounds[:, 0]).sort(stable=True)
     end = torch.searchsorted(key, _reach(bounds, group, shared_width).index_select(0, rows), right=True)
     return rows, (end - torch.arange(1, len(rows) + 1, device=rows.device)).relu_()
+
+
+def _sharing_height(bounds: Tensor, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    """Those of the (P,) pairs of rows whose bounds meet in y."""
+    a, b = bounds.index_select(0, first), bounds.index_select(0, second)
+    kept = ((a[:, 1] <= b[:, 3]) & (b[:, 1] <= a[:, 3])).nonzero()[:, 0]
+    return first.index_select(0, kept), second.index_select(0, kept)
 
 
 def _starting_inside(

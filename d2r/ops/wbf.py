@@ -18,9 +18,7 @@ from d2r.ops.groups import best_first, distinct, expand_ranges, running_max, sor
 
 MODES = ("avg", "max", "box_and_model_avg", "absent_model_aware_avg")
 
-_CROWDED = 48  # boxes in a group from which splitting it costs less than it saves
 _FEW, _LONG = 500, 10  # among few boxes each step of the loop is dear, so parts pay from a smaller group
-_CROWDED_TURNED = 6  # as _CROWDED, for turned boxes, whose IoU costs ten times as much
 _NEAR = 0.8  # of the threshold: a cluster seldom moves far enough to take a box that overlaps it less
 _HEAPED = 32  # near pairs a box from which listing them costs more than it saves
 _LEAST_WEIGHT = 1e-20  # the weight of a box scored 0, so that a cluster of such boxes still has a mean
@@ -71,7 +69,7 @@ def cluster(
     boxes = at_least_float32(boxes)
     group, leader = _split(boxes, group, threshold, geometry), torch.arange(len(boxes), device=boxes.device)
     size = group.bincount().index_select(0, group)
-    crowded = 1 if len(boxes) <= _FEW and size.max() > _LONG else _CROWDED
+    crowded = 1 if len(boxes) <= _FEW and size.max() > _LONG else _crowded(geometry)
     for grow, chosen in ((_grow, (size > 1) & (size <= crowded)), (_grow_in_parts, size > crowded)):
         if len(rows := chosen.nonzero()[:, 0]):
             own = [column.index_select(0, rows) for column in (boxes, strength, group)]
@@ -120,6 +118,11 @@ def merge(
     raise ValueError(f"unknown mode {mode!r}; the modes are {list(MODES)}")
 
 
+def _crowded(geometry: Geometry) -> int:
+    """The boxes in a group from which splitting it costs less than it saves. A turned box's IoU is dear."""
+    return 48 if geometry.fills_bounds else 8
+
+
 def _split(boxes: Tensor, group: Tensor, threshold: float, geometry: Geometry) -> Tensor:
     """(N,) finer groups, numbered from 0, such that no cluster could span two.
 
@@ -128,7 +131,7 @@ def _split(boxes: Tensor, group: Tensor, threshold: float, geometry: Geometry) -
     for boxes that fill their bounds. Another's core is a circle around it, which no turn of a mean leaves.
     """
     subgroup = distinct(group)[1]
-    size, crowded = subgroup.bincount(), _CROWDED if geometry.fills_bounds else _CROWDED_TURNED
+    size, crowded = subgroup.bincount(), _crowded(geometry)
     rows = (size > crowded).index_select(0, subgroup).nonzero()[:, 0]
     if not len(rows):
         return subgroup

@@ -4,6 +4,7 @@ import torchvision
 
 import d2r
 from d2r import ops
+from d2r.geometry.aligned import Aligned
 from d2r.ops import graph
 from d2r.ops.groups import best_first, rank_in_group
 
@@ -41,6 +42,19 @@ def test_graph_lists_each_overlapping_pair_once(count, side, above, blocks, devi
     listed = torch.minimum(first, second) * count + torch.maximum(first, second)
     assert listed.sort().values.equal((table.triu(1) > above).flatten().nonzero()[:, 0])
     torch.testing.assert_close(iou, table[first, second])
+
+
+def test_a_column_of_boxes_is_not_taken_for_a_heap():
+    measured = []
+
+    class Counting(Aligned):
+        def intersection(self, a, b):
+            measured.append(shared := super().intersection(a, b))
+            return shared
+
+    boxes = torch.tensor(A) + 10 * torch.arange(5000)[:, None] * torch.tensor([0, 1, 0, 1])
+    pairs = graph.join(ops.overlaps(boxes, torch.zeros(5000, dtype=torch.int64), 0.5, Counting()))
+    assert len(pairs.iou) == 4999 and sum(map(torch.numel, measured)) < 30 * 5000
 
 
 @pytest.mark.parametrize(("count", "side"), SCENES)
