@@ -298,7 +298,8 @@ class Fuser(nn.Module):
 
     def _may_need_gradients(self, rows: Pool, batch: Batch) -> bool:
         tracked = [rows.boxes, rows.scores, *(weight for own in self._weights for weight in own.values())]
-        return batch.pixels is not None or any(own is not None and own.requires_grad for own in tracked)
+        reads_pixels = batch.pixels is not None and not self._is_general
+        return reads_pixels or any(own is not None and own.requires_grad for own in tracked)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follow ``.to``, but not into half precision, which would move boxes by whole pixels."""

@@ -83,8 +83,9 @@ class Calibrate(Stage, part="calibrate"):
             return self.curves
         curves = self.curves.view(len(self.logit), -1, 2)
         curves = torch.cat([curves, curves.mean(1, keepdim=True)], 1)[:, :classes]
-        identity = pad(curves.new_ones(detectors - len(curves), classes, 1), (0, 1))
-        return torch.cat([curves, identity]).view(-1, 2)
+        if added := detectors - len(curves):
+            curves = torch.cat([curves, pad(curves.new_ones(added, classes, 1), (0, 1))])
+        return curves.reshape(-1, 2)
 
     def _input(self, pool: Pool) -> Tensor:
         return torch.where(

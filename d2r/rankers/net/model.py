@@ -204,7 +204,7 @@ class Network(nn.Module):
         offsets, iou = compare(coordinates)
         their_source = of_neighbours(source)
         same_class = torch.where(of_neighbours(boxes.labels) == boxes.labels, found, 0)
-        other_class, other_detector = found - same_class, (their_source - source).abs().sign().type_as(mask)
+        other_class, other_detector = found - same_class, (their_source != source).type_as(mask)
         better = ((their_input > boxes.scores) | ((their_input == boxes.scores) & (index < row))) * same_class
         support = iou * their_score
         same_support = support * same_class
@@ -296,7 +296,7 @@ class Network(nn.Module):
         confidence = confidence - duplicate * (confidence.relu() + penalty)
         if adapter is not None:
             out = out + adapter.score([inputs, apart, features])
-            confidence = confidence + adapter.feature_weights @ features
+            confidence = confidence + adapter.feature_weights @ features if len(features) else confidence
         return Fused(refined, out[:-1] + (out[-1] + confidence) + self.levels, vote, top)
 
     def probability(
