@@ -11,10 +11,12 @@ from d2r.evaluation.outcomes import FALSE, TRUE
 from d2r.fusion.fuser import Fuser
 from d2r.fusion.operating_points import POINTS, Z_95, probability_at, reaches
 from d2r.pipeline.pool import Pool
+from d2r.rankers.net.recalibration import Recalibration
 
 _MOST_BOXES_AN_OBJECT = 20  # nobody cuts at a precision under 5%
 _KNOT_STRIDE = 15  # a class's share of the boxes changes slowly, so it is kept at few thresholds
 _FEWEST_UNITS = 5
+_FOLD_WEIGHT = 0.3  # fold models are weaker than the fuser, so their outcomes make its scores too modest
 
 
 class Outcomes(NamedTuple):
@@ -67,9 +69,21 @@ def match(fused: Pool, fuser: Fuser, units: Tensor) -> Outcomes:
 
 
 def measure(fuser: Fuser, parts: Sequence[Outcomes], images: int) -> None:
-    """Set the fuser's operating points from the outcomes on so many labelled images."""
+    """Set the fuser's recalibration and operating points from the outcomes on so many labelled images.
+
+    The first of the ``parts`` is the fuser's own, and any others are the fold models'.
+    """
     whole = Outcomes(*(torch.cat(columns, -1) for columns in zip(*parts, strict=True)))
+    if recalibration := recalibration_of(fuser):
+        scores, weights = whole.scores[0], (whole.true[0] | whole.false[0]).double()
+        weights[len(parts[0].labels) :] *= _FOLD_WEIGHT
+        recalibration.fit(scores, whole.true[0], weights)
+        scores.copy_(recalibration(scores.to(recalibration.slopes)))
     _store(fuser, whole, whole.object_labels.bincount(minlength=len(fuser.layout.classes)), images)
+
+
+def recalibration_of(fuser: Fuser) -> Recalibration | None:
+    return getattr(fuser.stages[-1], "recalibration", None) if fuser.stages else None
 
 
 def estimate(fuser: Fuser, fused: Pool) -> None:

@@ -70,6 +70,8 @@ class Preparation:
         fuser, data, training = self.fuser, self.data, self.fuser.training
         home = fuser.operating_points.scores.device
         fuser.eval().to(data.fit_pool.boxes.device)  # after a fit, Lightning has moved it to the CPU
+        if recalibration := curves.recalibration_of(fuser):
+            recalibration.reset()
         fused, units = predict(self.learning, data.held_out_pool), data.units[data.held_out_images]
         if self.detectors:
             results = self.detectors | {"fused": self._matched(fused)}

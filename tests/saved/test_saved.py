@@ -20,6 +20,7 @@ CURRENT = HERE / f"format-{FORMAT_VERSION}"
 FIELDS = ("boxes", "scores", "labels")
 KEPT = {method: (method, "aligned") for method in METHODS}
 KEPT |= {f"net-{shape}": ("net", shape) for shape in SHAPES if shape != "aligned"}
+KEPT |= {"net-recalibrated": ("net", "aligned")}
 
 
 def fuse(fuser, stored, device="cpu"):

@@ -17,6 +17,7 @@ from d2r.pipeline.stage import Plan, Stage
 from d2r.rankers.net.losses import outcome_loss, placement_loss
 from d2r.rankers.net.model import IOU_KNOTS, Adapter, Boxes, Fused, Network, widened
 from d2r.rankers.net.neighbours import find_neighbours
+from d2r.rankers.net.recalibration import Recalibration
 from d2r.rankers.net.scene import Scene, class_evidence
 from d2r.rankers.net.statistics import (
     SCORE_RANGE,
@@ -32,6 +33,8 @@ _SAMPLE = 50_000  # boxes, for the statistics
 _LOWEST_SHARE = (
     0.25  # of the ranking goes to the lowest IoU alone: it costs no mAP, and helps F1 and calibration
 )
+_DECAY = (0.8, 2.0)  # of the adapter's layers in an epoch: the least, and the most
+_DECAY_OBJECTS = 2400  # between those it is this over the number of objects, as a prior would weigh
 _FINE_TUNING = 0.15  # the general layers' share of the learning rate
 
 
@@ -71,6 +74,7 @@ class NeighbourNet(Stage, part="neighbour-net"):
         self.scene = Scene(detectors, classes, layout.geometry)
         widths = len(layout.geometry.coordinates), self.scene.width, len(layout.columns), self.width
         self.adapter = Adapter(detectors, classes, *widths)
+        self.recalibration = Recalibration()
         self.labelled, self._seen = False, layout.knows()
         self.statistics: Tensor
         self.score_range: Tensor
@@ -113,17 +117,18 @@ class NeighbourNet(Stage, part="neighbour-net"):
     def plan(self, pool: Pool) -> Plan:
         images = min(max(pool.image_count // 24, 2), 32)
         rate, steps = self.learning_rate, math.ceil(pool.image_count / images)
-        trusted = float(trust((~pool.objects.crowd).sum().double(), self.trusted_objects))
+        objects = (~pool.objects.crowd).sum().double()
+        trusted = float(trust(objects, self.trusted_objects))
+        decay = float((_DECAY_OBJECTS / objects).clamp(*_DECAY))
 
         def optimizer(parameters: dict[str, nn.Parameter]) -> torch.optim.Optimizer:
             tables = [*self.network.parameters(recurse=False), *self.adapter.parameters(recurse=False)]
             general = [p for layer in self.network.children() for p in layer.parameters()]
             layers = [p for p in parameters.values() if not any(p is q for q in (*general, *tables))]
-            # The decay forgets in about an epoch, so it weighs more against a small set, like a prior.
             groups = [
                 {"params": general, "lr": _FINE_TUNING * trusted * rate, "weight_decay": 0},
                 {"params": tables, "lr": (0.25 + trusted) * rate, "weight_decay": 0},
-                {"params": layers, "lr": trusted * rate, "weight_decay": 0.8 / (steps * rate)},
+                {"params": layers, "lr": trusted * rate, "weight_decay": decay / (steps * rate)},
             ]
             return torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)
 
@@ -137,6 +142,7 @@ class NeighbourNet(Stage, part="neighbour-net"):
         fused = self._run(pool)
         probabilities = (self.interpolation @ fused.logits).sigmoid()
         scores = self._scores(pool, probabilities)
+        scores = self.recalibration(scores) if self.labelled else scores
         kept = _kept(pool, fused)
         return pool.with_(
             boxes=fused.boxes, scores=scores, probabilities=probabilities.T, candidate=kept, features=None
