@@ -3,6 +3,7 @@
 `python -m tests.saved.test_saved` writes those that the present format version lacks.
 """
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -20,7 +21,6 @@ CURRENT = HERE / f"format-{FORMAT_VERSION}"
 FIELDS = ("boxes", "scores", "labels")
 KEPT = {method: (method, "aligned") for method in METHODS}
 KEPT |= {f"net-{shape}": ("net", shape) for shape in SHAPES if shape != "aligned"}
-KEPT |= {"net-recalibrated": ("net", "aligned")}
 
 
 def fuse(fuser, stored, device="cpu"):
@@ -38,7 +38,7 @@ def test_a_saved_fuser_gives_its_saved_output(path, device):
 
 
 def test_every_method_and_shape_has_a_saved_fuser():
-    assert {path.stem for path in CURRENT.glob("*.d2r")} >= {*KEPT, "net-unlabelled"}
+    assert {path.stem for path in CURRENT.glob("*.d2r")} >= {*KEPT, "net-unlabelled", "net-on-a-grid"}
 
 
 def keep(path, fuser, found):
@@ -60,5 +60,7 @@ if __name__ == "__main__":
         found, truth = d2r.simulate(200, classes=3) if shape == "aligned" else shaped.simulate(shape)
         options = {"bags": 2, "trees": 8} if method == "lambdamart" else {}
         keep(CURRENT / f"{name}.d2r", d2r.fit(found, truth, method, progress=False, **options), found)
-    found = d2r.simulate(200, classes=3)[0]
+    found, truth = d2r.simulate(200, classes=3)
+    whole_pixels = replace(truth, boxes=truth.boxes.round())
+    keep(CURRENT / "net-on-a-grid.d2r", d2r.fit(found, whole_pixels, progress=False), found)
     keep(CURRENT / "net-unlabelled.d2r", d2r.fit(found, progress=False), found)

@@ -14,6 +14,7 @@ from d2r.pipeline.calibrate import bounded_logit, trust
 from d2r.pipeline.layout import Layout
 from d2r.pipeline.pool import Pool
 from d2r.pipeline.stage import Plan, Stage
+from d2r.rankers.net.grid import Grid
 from d2r.rankers.net.losses import outcome_loss, placement_loss
 from d2r.rankers.net.model import IOU_KNOTS, Adapter, Boxes, Fused, Network, widened
 from d2r.rankers.net.neighbours import find_neighbours
@@ -74,7 +75,7 @@ class NeighbourNet(Stage, part="neighbour-net"):
         self.scene = Scene(detectors, classes, layout.geometry)
         widths = len(layout.geometry.coordinates), self.scene.width, len(layout.columns), self.width
         self.adapter = Adapter(detectors, classes, *widths)
-        self.recalibration = Recalibration()
+        self.recalibration, self.grid = Recalibration(), Grid(layout.geometry)
         self.labelled, self._seen = False, layout.knows()
         self.statistics: Tensor
         self.score_range: Tensor
@@ -106,6 +107,7 @@ class NeighbourNet(Stage, part="neighbour-net"):
         if self.labelled:
             self.objects_an_image = max(int((~pool.objects.crowd).sum()), 1) / pool.image_count
             self.scene.fit(pool)
+            self.grid.fit(pool.objects.boxes[~pool.objects.crowd])
             if len(sample):
                 parts = self.scene, self.adapter.box, self.adapter.score
                 for part in parts:
@@ -143,9 +145,9 @@ class NeighbourNet(Stage, part="neighbour-net"):
         probabilities = (self.interpolation @ fused.logits).sigmoid()
         scores = self._scores(pool, probabilities)
         scores = self.recalibration(scores) if self.labelled else scores
-        kept = _kept(pool, fused)
+        boxes, kept = self.grid(fused.boxes), _kept(pool, fused)
         return pool.with_(
-            boxes=fused.boxes, scores=scores, probabilities=probabilities.T, candidate=kept, features=None
+            boxes=boxes, scores=scores, probabilities=probabilities.T, candidate=kept, features=None
         )
 
     def step(self, pool: Pool) -> tuple[Pool, Tensor | None]:
