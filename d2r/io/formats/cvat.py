@@ -2,8 +2,9 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from d2r.data.image_ids import without_suffix
 from d2r.errors import InputError
@@ -16,10 +17,13 @@ _ENCLOSING = ("box", "polygon", "ellipse", "mask")
 
 
 def read(request: Request) -> Rows:
-    path, drawings = request.path, Drawings()
-    head = xml.scan(path, _Images(path, drawings), "meta", "image")
-    labels = () if head is None else head.iterfind(".//labels/label")
-    listed = [name for own in labels if own.findtext("type") != "tag" and (name := own.findtext("name"))]
+    path, drawings, listed = request.path, Drawings(), []
+    for part in xml.parts(path, "meta", "image"):
+        if part.tag == "image":
+            _add_image(part, drawings, path)
+        else:
+            labels = (label for label in part.iterfind(".//labels/label") if label.findtext("type") != "tag")
+            listed += [name for label in labels if (name := label.findtext("name"))]
     if not (files := drawings.ids):
         raise InputError(f"{path}: has no <image>; export the annotations as 'CVAT for images'")
     if repeated := [file for file, count in Counter(files).items() if count > 1]:
@@ -32,49 +36,27 @@ def read(request: Request) -> Rows:
     return rows
 
 
-class _Images:
-    """A parser target that adds the root's images, and the shapes directly in them, to ``drawings``."""
-
-    def __init__(self, path: Path, drawings: Drawings) -> None:
-        self.path, self.drawings, self.depth = path, drawings, 0
-        self.image: Mapping[str, str] | None = None
-
-    def start(self, tag: str, values: Mapping[str, str]) -> None:
-        self.depth += 1
-        if self.depth == 3 and self.image is not None:
-            if tag in _ENCLOSING:
-                try:
-                    self.drawings.coordinates += _box(tag, values, self.drawings)
-                except (KeyError, ValueError):
-                    raise self._fault(f"a <{tag}> lacks a value, or one is not a number") from None
-                self.drawings.names.append(values.get("label", ""))
-            elif tag != "tag":
-                self.drawings.boxless[tag] += 1
-        elif self.depth == 2 and tag == "image":
-            self.image = values
-            self.file = values.get("name") or values.get("id", "")
-
-    def end(self, tag: str) -> None:
-        self.depth -= 1
-        if self.depth == 1 and self.image is not None:
-            try:
-                size = [float(self.image.get(side) or 0) for side in ("height", "width")]
-            except ValueError:
-                raise self._fault("its height or width is not a number") from None
-            self.drawings.end_image(self.file, self.file, *size)
-            self.image = None
-
-    def close(self) -> None:
-        pass
-
-    def _fault(self, problem: str) -> InputError:
-        return InputError(f"{self.path}: image {self.file!r}: {problem}")
+def _add_image(image: Any, drawings: Drawings, path: Path) -> None:
+    element = image
+    try:
+        for element in image:
+            if (kind := element.tag) in _ENCLOSING:
+                drawings.names.append(element.get("label", ""))
+                drawings.coordinates.extend(_box(kind, element.get, drawings))
+            elif kind != "tag":
+                drawings.boxless[kind] += 1
+        element, file = image, image.get("name") or image.get("id", "")
+        drawings.end_image(file, file, *(float(image.get(side) or 0) for side in ("height", "width")))
+    except (AttributeError, TypeError, ValueError):
+        raise InputError(
+            f"{path}: line {element.sourceline}: <{element.tag}> lacks a value, or one is not a number"
+        ) from None
 
 
-def _box(kind: str, values: Mapping[str, str], drawings: Drawings) -> Sequence[float]:
+def _box(kind: str, get: Callable[..., Any], drawings: Drawings) -> Sequence[float]:
     if kind == "box":
-        box = float(values["xtl"]), float(values["ytl"]), float(values["xbr"]), float(values["ybr"])
-        if "rotation" not in values or not (degrees := float(values["rotation"])):
+        box = float(get("xtl")), float(get("ytl")), float(get("xbr")), float(get("ybr"))
+        if not (degrees := float(get("rotation", 0))):
             return box
         drawings.rotated += 1
         x, y, rx, ry = (
@@ -86,13 +68,13 @@ def _box(kind: str, values: Mapping[str, str], drawings: Drawings) -> Sequence[f
         cos, sin = abs(math.cos(math.radians(degrees))), abs(math.sin(math.radians(degrees)))
         rx, ry = rx * cos + ry * sin, rx * sin + ry * cos
     elif kind == "ellipse":
-        x, y, rx, ry = (float(values[name]) for name in ("cx", "cy", "rx", "ry"))
-        angle = math.radians(float(values.get("rotation", 0)))
+        x, y, rx, ry = (float(get(name)) for name in ("cx", "cy", "rx", "ry"))
+        angle = math.radians(float(get("rotation", 0)))
         cos, sin = math.cos(angle), math.sin(angle)
         rx, ry = math.hypot(rx * cos, ry * sin), math.hypot(rx * sin, ry * cos)
     elif kind == "mask":
-        left, top, width, height = (float(values[name]) for name in ("left", "top", "width", "height"))
+        left, top, width, height = (float(get(name)) for name in ("left", "top", "width", "height"))
         return left, top, left + width, top + height
     else:
-        return bounds([list(map(float, point.split(","))) for point in values["points"].split(";")])
+        return bounds([list(map(float, point.split(","))) for point in get("points").split(";")])
     return x - rx, y - ry, x + rx, y + ry

@@ -32,18 +32,16 @@ def parse(file: Path, parser: etree.XMLParser) -> etree._Element:
     return root
 
 
-def scan(file: Path, target: Any, *heads: str) -> etree._Element | None:
-    """Call a parser ``target`` on every tag, and return the first element that is one of ``heads``.
-
-    A whole tree would take ten times the file's memory, and twice the time.
-    """
-    content = read_bytes(file).lstrip()
+def parts(file: Path, *tags: str) -> Iterator[etree._Element]:
+    """The root's children with these tags, one at a time: a whole tree takes ten times the file's memory."""
     with _naming_faults(file):
-        _, head = next(etree.iterparse(BytesIO(content), tag=heads, **_OPTIONS), (None, None))
-        if head is not None:
-            _refuse_entities(file, head.getroottree().getroot())
-            etree.fromstring(content, etree.XMLParser(target=target, **_OPTIONS))
-    return head
+        root = None
+        for _, element in etree.iterparse(BytesIO(read_bytes(file).lstrip()), tag=tags, **_OPTIONS):
+            if root is None:
+                _refuse_entities(file, root := element.getroottree().getroot())
+            if element.getparent() is root:
+                yield element
+                element.clear()
 
 
 @contextmanager

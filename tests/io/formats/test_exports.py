@@ -71,10 +71,15 @@ def test_cvat_shapes_give_their_boxes(put, rows, caplog):
     assert boxes[0].tolist() == pytest.approx([10, 0, 30, 40]) and "1 rotated" in caplog.text
 
 
+def test_cvat_names_may_have_an_ampersand(put, rows):
+    text = cvat().replace("cat", "R&amp;D").replace("a.jpg", "a&amp;b.jpg")
+    assert rows(d2r.read_truth(put("annotations.xml", text))) == [("a&b", "R&D", A)]
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (cvat("\n" + BOX.replace('xtl="20"', "")), "image 'a.jpg': a <box> lacks a value"),
+        (cvat("\n" + BOX.replace('xtl="20"', "")), "line 2: <box> lacks a value"),
         (cvat()[:-5], "not valid XML"),
         ('<!DOCTYPE a [<!ENTITY e "x">]>' + cvat()[cvat().index("<annotations") :], "XML entities"),
         (cvat().replace("b.jpg", "a.jpg"), "two images are called"),
