@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from d2r.data.device import without_autocast
 from d2r.evaluation.outcomes import FALSE, TRUE
 from d2r.fusion.fuser import Fuser
 from d2r.fusion.operating_points import POINTS, Z_95, probability_at, reaches
@@ -78,7 +79,8 @@ def measure(fuser: Fuser, parts: Sequence[Outcomes], images: int) -> None:
         scores, weights = whole.scores[0], (whole.true[0] | whole.false[0]).double()
         weights[len(parts[0].labels) :] *= _FOLD_WEIGHT
         recalibration.fit(scores, whole.true[0], weights)
-        scores.copy_(recalibration(scores.to(recalibration.slopes)))
+        with without_autocast(recalibration.slopes.device):
+            scores.copy_(recalibration(scores.to(recalibration.slopes)))
     _store(fuser, whole, whole.object_labels.bincount(minlength=len(fuser.layout.classes)), images)
 
 

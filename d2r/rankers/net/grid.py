@@ -23,7 +23,7 @@ class Grid(nn.Module):
 
     def fit(self, objects: Tensor) -> None:
         """The largest whole step that holds the (M, D) objects."""
-        values = objects.cpu().unique()
+        values = objects.cpu().mul(20).round().unique() / 20  # normalised labels come back nearly whole
         steps = torch.arange(1, _LARGEST_STEP + 1, device="cpu")
         holding = steps[(values % steps[:, None] == 0).double().mean(1) >= _ON_GRID]
         usable = self.geometry.fills_bounds and len(values) >= _FEWEST_VALUES
@@ -46,5 +46,5 @@ class Grid(nn.Module):
         self.step = int(state)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: Any, *args: Any, **kwargs: Any) -> None:
-        state_dict.setdefault(prefix + "_extra_state", self.get_extra_state())  # optional in a saved file
+        state_dict.setdefault(prefix + "_extra_state", torch.tensor(0))  # optional in a saved file
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

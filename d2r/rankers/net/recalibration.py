@@ -38,5 +38,5 @@ class Recalibration(nn.Module):
         return (self.slopes @ (scores - self.starts).clamp(0.0, 1 / _PIECES)).clamp(max=1)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: Any, *args: Any, **kwargs: Any) -> None:
-        state_dict.setdefault(prefix + "slopes", self.slopes)  # optional in a saved file
+        state_dict.setdefault(prefix + "slopes", torch.ones_like(self.slopes))  # optional in a saved file
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

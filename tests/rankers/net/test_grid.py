@@ -1,3 +1,5 @@
+import re
+from copy import deepcopy
 from dataclasses import replace
 
 import pytest
@@ -23,6 +25,7 @@ def grid_of(objects, geometry=ALIGNED):
         (WHOLE, ALIGNED, 1),
         (2 * WHOLE.view(-1, 2), SEGMENT, 2),
         (torch.cat([6 * WHOLE, WHOLE[:1] + 0.3]), ALIGNED, 6),
+        (640 * (WHOLE / 640).round(decimals=5), ALIGNED, 1),  # as from YOLO files
         (WHOLE * 0.37, ALIGNED, 0),
         (10 * WHOLE[:1].repeat(500, 1), ALIGNED, 0),  # a fixed camera on one object
         (WHOLE[:0], ALIGNED, 0),
@@ -66,6 +69,13 @@ def test_a_fit_gains_by_the_grid_of_its_labels_and_saves_it(coarse, tmp_path):
     assert loaded(found).boxes.equal(fuser(found).boxes)
     loaded.stages[-1].grid.step = 0
     assert d2r.evaluate(fuser(found), truth).mAP > d2r.evaluate(loaded(found), truth).mAP + 0.003
+
+
+def test_a_state_without_a_grid_or_a_recalibration_has_neither(coarse):
+    fuser = deepcopy(coarse[0])
+    state = fuser.state_dict()
+    fuser.load_state_dict({key: state[key] for key in state if not re.search("grid|recalibration", key)})
+    assert fuser.stages[-1].grid.step == 0 and (fuser.stages[-1].recalibration.slopes == 1).all()
 
 
 def test_the_onnx_file_has_the_grid(coarse, tmp_path):
