@@ -128,7 +128,7 @@ def _inside_upright(x: Tensor, y: Tensor, half: list[Tensor], angle: Tensor, lim
     low, high = ((limit - middle_y).mul_(per_y).clamp_(-1, 1) for limit in (-limits[1], limits[1]))
     # The clamped x is continuous where it reaches a limit, so that place has no gradient.
     crossings = ((limit - middle_x).detach().mul_(per_x) for limit in (-limits[0], limits[0]))
-    left, right = (crossing.clamp(low, high) for crossing in crossings)
+    left, right = (crossing.maximum(low).minimum(high) for crossing in crossings)
     both = left + right
     inside = torch.addcmul(middle_x, both, half_x, value=0.5).mul_(right - left)
     terms = inside.addcmul_((low + high).sub_(both), limits[0]).mul_(half_y)
