@@ -19,7 +19,7 @@ from d2r.geometry import ALIGNED, SHAPES, Geometry, shape_named
 
 _LIBRARIES = (ultralytics, supervision, torchvision)
 _MAIN = ("boxes", "scores", "labels")
-_RUN = 128  # past 32,768 values, torch.cat takes a path that costs three times as much for each input
+_RUN = 512  # torch.cat reads its inputs several times over, and this many stay in the cache
 _ONLY_IDS = Classes(listed=False)
 
 
