@@ -32,12 +32,17 @@ class Batch:
 
     Attributes:
         names: of the sources.
+        boxes: how many all inputs have.
+        requires_grad: whether any input's boxes or scores do.
+        held_on: where the boxes are until ``rows`` takes them.
         classes: what each input says of its labels.
         images: the images, if the inputs are tables.
-        sizes: (I, 2) heights and widths, on any device.
+        sizes: (I, 2) heights and widths.
         fields: for lists that have further fields, each result as a dict, by image and then by input.
     """
 
+    boxes: int
+    requires_grad: bool
     classes: list[Classes]
     images: Images | None = None
     sizes: Tensor | None = None
@@ -48,7 +53,7 @@ class Batch:
         self, names: Sequence[str], inputs: list[Input], count: int, device: torch.device, geometry: Geometry
     ) -> None:
         self.names, self.inputs, self.count = names, inputs, count
-        self.device, self.geometry = device, geometry
+        self.device, self.held_on, self.geometry = device, device, geometry
 
     @staticmethod
     def of(
@@ -85,12 +90,10 @@ class Batch:
         """What messages call each image."""
         return range(self.count) if self.images is None else self.images.ids
 
-    def chunks(self) -> Iterator[tuple[int, Pool]]:
-        """The first image and the ``rows`` of each run of images, so that only one is copied at a time."""
-        limit = rows_per_run(self.device, len(self.inputs))
-        for run in (
-            image_runs(self._boxes_an_image(), limit) if self._boxes() > limit else [range(self.count)]
-        ):
+    def chunks(self, threads: int = 1) -> Iterator[tuple[int, Pool]]:
+        """The first image and the ``rows`` of each run of images, of which all threads get equally many."""
+        count = threads * max(round(self.boxes / rows_per_run(self.device, len(self.inputs)) / threads), 1)
+        for run in image_runs(self._boxes_an_image(), count) if count > 1 else [range(self.count)]:
             yield run.start, self.rows(run)
 
     def rows(self, run: range) -> Pool:
@@ -99,9 +102,6 @@ class Batch:
         ``labels`` are the inputs' own, ``source`` is a position in ``inputs``, and ``origin`` is the row as
         it was given: in its image's result, or in its table.
         """
-        raise NotImplementedError
-
-    def _boxes(self) -> int:
         raise NotImplementedError
 
     def _boxes_an_image(self) -> Tensor:
@@ -116,7 +116,7 @@ class Batch:
                 raise InputError("images must be (channels, height, width) tensors; or give only image_sizes")
             self.pixels, sizes = list(images), [i.shape[1:] for i in images] if sizes is None else sizes
         if sizes is not None:
-            self.sizes = sizes if isinstance(sizes, Tensor) else _size_table(sizes)
+            self.sizes = (sizes if isinstance(sizes, Tensor) else _size_table(sizes)).to(self.device)
             if (shape := tuple(self.sizes.shape)) != (self.count, 2):
                 raise InputError(f"there are results for {self.count} images, but sizes of shape {shape}")
         if self.pixels is not None and len(self.pixels) != self.count:
@@ -152,6 +152,8 @@ class _Lists(Batch):
             width,
             geometry,
         )
+        boxes, scores, _ = self.columns
+        self.boxes, self.requires_grad = len(scores), boxes.requires_grad or scores.requires_grad
         self.counts = np.array(counts, dtype=np.int64)
         self.present = np.array([result is not None for result in results], dtype=bool).reshape(-1, width)
 
@@ -168,9 +170,6 @@ class _Lists(Batch):
         image, source, row = torch.from_numpy(places).to(self.device).unbind()
         present = torch.from_numpy(self.present[run.start : run.stop]).to(self.device)
         return Pool(boxes, scores, labels, image, source, row, 0, present, geometry=self.geometry)
-
-    def _boxes(self) -> int:
-        return len(self.columns[1])
 
     def _boxes_an_image(self) -> Tensor:
         return torch.from_numpy(self.counts.reshape(self.count, -1).sum(1))
@@ -189,6 +188,10 @@ class _Tables(Batch):
     ) -> None:
         super().__init__(names, inputs, len(images), device, geometry)
         self.images = images
+        tables: list[Detections] = [own.value for own in inputs if own.value is not None]
+        self.boxes = sum(map(len, tables))
+        self.held_on = next((own.boxes.device for own in tables if not own.boxes.is_cpu), device)
+        self.requires_grad = any(own.boxes.requires_grad or own.scores.requires_grad for own in tables)
         self.classes = [Classes() if own.value is None else own.value.classes for own in inputs]
         self.present = torch.zeros(self.count, len(inputs), dtype=torch.bool, device="cpu")
         self.by_image: dict[int, tuple[Tensor, Tensor]] = {}  # each table's images in order, and their rows
@@ -219,9 +222,6 @@ class _Tables(Batch):
         boxes, scores, labels, image, source, row = (column.index_select(0, order) for column in columns)
         present = self.present[run.start : run.stop].to(self.device)
         return Pool(boxes, scores, labels, image, source, row, 0, present, geometry=self.geometry)
-
-    def _boxes(self) -> int:
-        return sum(len(image) for image, _ in self.by_image.values())
 
     def _boxes_an_image(self) -> Tensor:
         counts = [(image + 1).bincount(minlength=self.count + 1)[1:] for image, _ in self.by_image.values()]

@@ -7,6 +7,7 @@ A call goes ``batch`` (any input as rows), ``intake`` (rows as a checked pool), 
 import logging
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, cast
@@ -21,13 +22,14 @@ from d2r.evaluation.protocol import Protocol
 from d2r.fusion import dropped, file
 from d2r.fusion.batch import Batch
 from d2r.fusion.description import describe, restore
-from d2r.fusion.intake import Intake
+from d2r.fusion.intake import Chunk, Intake, Mode
 from d2r.fusion.operating_points import OperatingPoint, OperatingPoints, probability_at, reaches
 from d2r.fusion.output import as_given
 from d2r.fusion.selection import MinScore, Selection
 from d2r.fusion.static import StaticFuser
 from d2r.fusion.uncovered import Fallback, covered
 from d2r.geometry import CUBOID
+from d2r.ops.cores import on_threads, threads_for
 from d2r.pipeline.layout import Layout, Source, check_source_names
 from d2r.pipeline.pool import Pool
 from d2r.pipeline.stage import Stage, forward_through
@@ -120,11 +122,17 @@ class Fuser(nn.Module):
         selection = Selection(min_score, max_detections, 1 if min_score is None else self._highest_score())
         self._check_iou(iou)
         intake = self._intake(found, images, image_sizes)
-        with without_autocast(intake.batch.device), dropped.summed():
-            parts = [self._fuse(intake, *chunk, selection, iou, refine) for chunk in intake.batch.chunks()]
+        batch = intake.batch
+        tracked = self._may_need_gradients(batch)
+        threads = threads_for(batch.boxes, batch.held_on) if self._is_general and not tracked else 1
+        # Inference mode makes every operator call cheaper.
+        mode = nullcontext if tracked else torch.inference_mode
+        fuse = partial(self._fuse, intake, selection, iou, refine, mode)
+        with without_autocast(batch.device), dropped.summed():
+            parts = on_threads(fuse, intake.chunks(threads, mode), threads)
         if len(parts) > 1:
             parts = [{name: torch.cat([part.pop(name) for part in parts]) for name in list(parts[0])}]
-        return as_given(parts[0], intake.catalogue.classes, intake.batch, intake.detectors)
+        return as_given(parts[0], intake.catalogue.classes, batch, intake.detectors)
 
     def stream(self, batches: Iterable[Mapping[str, Any]], **options: Any) -> Iterator[Any]:
         """Fuse batch after batch, holding one at a time."""
@@ -260,20 +268,18 @@ class Fuser(nn.Module):
         return Intake(batch, sources, len(proposals), self._catalogue, like.dtype, self._inverted)
 
     def _fuse(
-        self, intake: Intake, first: int, rows: Pool, selection: Selection, iou: float | None, refine: bool
+        self, intake: Intake, selection: Selection, iou: float | None, refine: bool, mode: Mode, chunk: Chunk
     ) -> dict[str, Tensor]:
-        """The output columns of one chunk."""
-        # Inference mode makes every operator call cheaper. The outputs are gathered outside it, so that
-        # they are ordinary tensors.
-        with nullcontext() if self._may_need_gradients(rows, intake.batch) else torch.inference_mode():
-            given = intake.pool(rows, first)
+        """The output columns of one chunk. They are gathered outside ``mode``, to be ordinary tensors."""
+        first, rows, given, catalogue = chunk
+        with mode():
             pool = self._run(given, iou)
             if refine and self._geometry is CUBOID:
                 pool = pool.with_(boxes=intake.headed(pool, given, rows))
-            kept = selection.rows(pool, intake.catalogue.classes)
+            kept = selection.rows(pool, catalogue.classes)
         image, origin = pool.image.index_select(0, kept), pool.origin.index_select(0, kept)
         boxes = pool.boxes[kept] if refine else rows.boxes[origin].to(pool.boxes.dtype)
-        labels = intake.catalogue.labels.to(image.device)
+        labels = catalogue.labels.to(image.device)
         return {
             "boxes": boxes
             if pool.sizes is None
@@ -296,10 +302,10 @@ class Fuser(nn.Module):
             return scored(self.stages, pool)
         return self._fallback.run(self.stages, pool, scored)
 
-    def _may_need_gradients(self, rows: Pool, batch: Batch) -> bool:
-        tracked = [rows.boxes, rows.scores, *(weight for own in self._weights for weight in own.values())]
+    def _may_need_gradients(self, batch: Batch) -> bool:
+        weights = [weight for own in self._weights for weight in own.values() if weight is not None]
         reads_pixels = batch.pixels is not None and not self._is_general
-        return reads_pixels or any(own is not None and own.requires_grad for own in tracked)
+        return reads_pixels or batch.requires_grad or any(weight.requires_grad for weight in weights)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follow ``.to``, but not into half precision, which would move boxes by whole pixels."""

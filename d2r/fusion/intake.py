@@ -1,9 +1,11 @@
 """The way in: a batch's rows are checked once, and become the pool that the first stage gets."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -24,6 +26,18 @@ from d2r.pipeline.pool import Pool
 MAX_BOXES_AN_IMAGE = 1_000_000
 _PROBABILITIES = (-0.05, 1.5)  # rounding and sums of scores overshoot a little
 _FEW_OUTSIDE, _FEW_INVERTED = 0.05, 0.25  # shares of stray boxes that a sound detector stays under
+
+
+Mode = Callable[[], AbstractContextManager[object]]
+
+
+class Chunk(NamedTuple):
+    """The rows of the images from ``first`` on, the pool of the usable ones, and the classes up to there."""
+
+    first: int
+    rows: Pool
+    pool: Pool
+    catalogue: Catalogue
 
 
 class Intake:
@@ -49,17 +63,24 @@ class Intake:
         self.of_input = [sources[own.source] for own in batch.inputs]
         self.catalogue = catalogue.meet(list(zip(self.of_input, batch.classes, strict=True)))
 
+    def chunks(self, threads: int, mode: Mode) -> Iterator[Chunk]:
+        """In order, since a chunk can add classes. ``mode`` is for autograd."""
+        for first, rows in self.batch.chunks(threads):
+            with mode():
+                pool = self.pool(rows, first)
+            yield Chunk(first, rows, pool, self.catalogue)
+
     def pool(self, rows: Pool, first: int = 0) -> Pool:
         """The usable ones of ``batch.rows``, from image ``first`` on. ``origin`` points into those."""
         batch = self.batch
         boxes, scores = at_least_float32(rows.boxes), rows.scores.to(self.dtype)
         self._check_values(rows, boxes, scores, first)
         labels = self.class_indices(rows, first)
-        valid = rows.geometry.valid(boxes)
-        kept = (valid & (labels >= 0)).nonzero().view(-1)
+        usable = rows.geometry.valid(boxes) & (labels >= 0)
+        kept = usable.nonzero().view(-1)
         image, source, classes = rows.image, rows.source, len(self.catalogue.names)
         if len(kept) < len(scores):
-            self._count_dropped(rows, valid, labels)
+            self._count_dropped(rows, rows.with_(labels=labels).take(~usable))
             boxes, scores, labels, image, source = (
                 column.index_select(0, kept) for column in (boxes, scores, labels, image, source)
             )
@@ -151,12 +172,13 @@ class Intake:
         )
         return replace(pool.take(detected), present=pool.present[:, : self.detectors], proposals=proposals)
 
-    def _count_dropped(self, rows: Pool, valid: Tensor, labels: Tensor) -> None:
-        names, source = [own.name for own in self.of_input], rows.source
+    def _count_dropped(self, rows: Pool, unusable: Pool) -> None:
+        """The labels of the ``unusable`` rows are their ``class_indices``."""
+        names, source, labels = [own.name for own in self.of_input], unusable.source, unusable.labels
         if rows.geometry is ALIGNED:
-            self._warn_of_inverted(names, source, source[(rows.geometry.sides(rows.boxes) < 0).any(1)])
+            self._warn_of_inverted(names, rows.source, source[(ALIGNED.sides(unusable.boxes) < 0).any(1)])
         if dropped.is_noted(dropped.EMPTY):
-            dropped.note(dropped.EMPTY, names, source[~valid & (labels >= 0)])
+            dropped.note(dropped.EMPTY, names, source[labels >= 0])
             dropped.note(dropped.LEFT_OUT, names, source[labels == LEFT_OUT])
         if labels.min().item() == UNLISTED:
             dropped.note(dropped.UNLISTED, names, source[labels == UNLISTED])
@@ -172,8 +194,8 @@ class Intake:
                     dropped.note(dropped.INVERTED, names, inverted[inverted == at])
 
     def _count_outside(self, pool: Pool, sizes: Tensor) -> None:
-        limits = sizes.flip(1).index_select(0, pool.image)
-        outside = ((pool.boxes[:, :2] > limits) & (limits > 0)).any(1)
+        height, width = sizes.masked_fill(sizes == 0, torch.inf).index_select(0, pool.image).unbind(1)
+        outside = (pool.boxes[:, 0] > width) | (pool.boxes[:, 1] > height)
         if int(outside.sum()) > _FEW_OUTSIDE * len(pool):
             dropped.note(dropped.OUTSIDE, [own.name for own in self.sources], pool.source[outside])
 

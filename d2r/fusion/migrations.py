@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from copy import deepcopy
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from d2r.errors import InputError
@@ -20,6 +21,10 @@ def migrate(description: Description, state: Mapping[str, Tensor]) -> tuple[Desc
     while description["format"] != FORMAT_VERSION:
         _STEPS[description["format"]](description, state)
         description["format"] += 1
+    for index, stage in enumerate(description["stages"]):
+        if stage["part"] == "neighbour-net":  # these two are optional, and by default change nothing
+            state.setdefault(f"stages.{index}.grid._extra_state", torch.tensor(0, device="cpu"))
+            state.setdefault(f"stages.{index}.recalibration.slopes", torch.ones(10, device="cpu"))
     return description, state
 
 

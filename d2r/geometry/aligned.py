@@ -22,19 +22,21 @@ class Aligned(Geometry):
 
     def area(self, boxes: Tensor) -> Tensor:
         x1, y1, x2, y2 = at_least_float32(boxes).unbind(-1)
-        return (x2 - x1).relu() * (y2 - y1).relu()
+        return (x2 - x1).relu_() * (y2 - y1).relu_()
 
     def intersection(self, a: Tensor, b: Tensor) -> Tensor:
         a, b = at_least_float32(a), at_least_float32(b)
         (a_x1, a_y1, a_x2, a_y2), (b_x1, b_y1, b_x2, b_y2) = a.unbind(-1), b.unbind(-1)
-        width, height = a_x2.minimum(b_x2) - a_x1.maximum(b_x1), a_y2.minimum(b_y2) - a_y1.maximum(b_y1)
-        return width.relu() * height.relu()
+        width = a_x2.minimum(b_x2).sub_(a_x1.maximum(b_x1)).relu_()
+        height = a_y2.minimum(b_y2).sub_(a_y1.maximum(b_y1)).relu_()
+        return width * height
 
     def bounds(self, boxes: Tensor) -> Tensor:
         return boxes
 
     def clip(self, boxes: Tensor, sizes: Tensor) -> Tensor:
-        limit = sizes.flip(-1).repeat(1, 2).to(boxes.dtype)
+        height, width = sizes.to(boxes.dtype).unbind(-1)
+        limit = torch.stack([width, height, width, height], -1)
         return torch.where(limit > 0, torch.minimum(boxes.relu(), limit), boxes)
 
     def encode(self, boxes: Tensor, anchors: Tensor) -> Tensor:

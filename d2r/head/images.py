@@ -55,10 +55,12 @@ def as_bgr(image: Image) -> np.ndarray:
     """(H, W, 3) uint8, as OpenCV has it."""
     import cv2  # only ultralytics is given these, and it brings OpenCV, which is ten times as quick as NumPy
 
-    pixels = channels_first(image)
-    if pixels.dtype != torch.uint8 or len(pixels) != 3:
-        pixels = (255 * load(pixels)).round_().clamp_(0, 255).byte()
-    return cv2.cvtColor(pixels.permute(1, 2, 0).contiguous().cpu().numpy(), cv2.COLOR_RGB2BGR)
+    if isinstance(image, Tensor) or image.dtype != np.uint8:
+        pixels = channels_first(image)
+        if pixels.dtype != torch.uint8 or len(pixels) != 3:
+            pixels = (255 * load(pixels)).round_().clamp_(0, 255).byte()
+        image = pixels.permute(1, 2, 0).contiguous().cpu().numpy()
+    return cv2.cvtColor(image, cv2.COLOR_RGB2BGR)
 
 
 def _image(image: Any) -> Image:

@@ -31,8 +31,7 @@ class Pairs(NamedTuple):
     iou: Tensor
 
     def where(self, mask: Tensor) -> "Pairs":
-        rows = mask.nonzero().view(-1)
-        return Pairs(*(column.index_select(0, rows) for column in self))
+        return Pairs(*_masked(mask, *self))
 
 
 def pairs_per_block(device: torch.device) -> int:
@@ -63,11 +62,13 @@ def overlaps(
     if geometry.fills_bounds and count.sum() > _HEAPED * len(boxes) ** 2:
         yield from _all_pairs(boxes, group, above, geometry)
         return
-    boxes, bounds = boxes.index_select(0, rows), bounds.index_select(0, rows)
+    boxes = boxes.index_select(0, rows)
+    heights = None if geometry.fills_bounds else bounds[:, 1::2].index_select(0, rows).T.contiguous()
     measure = _measurer(boxes, boxes, above, geometry)
     for first, second in _blocks(torch.arange(1, len(rows) + 1, device=rows.device), count):
-        if not geometry.fills_bounds:  # their exact IoU costs twenty times this test
-            first, second = _sharing_height(bounds, first, second)
+        if heights is not None:  # their exact IoU costs twenty times this test
+            (top, bottom), (other_top, other_bottom) = _gather(heights, first), _gather(heights, second)
+            first, second = _masked((top <= other_bottom) & (other_top <= bottom), first, second)
         pairs = measure(first, second)
         if starts_here is not None:  # two boxes can share many strips: count them in the first
             pairs = pairs.where(starts_here[pairs.first] | starts_here[pairs.second])
@@ -112,26 +113,40 @@ def join(blocks: Iterator[Pairs]) -> Pairs:
 
 def _measurer(a: Tensor, b: Tensor, above: float, geometry: Geometry) -> Callable[[Tensor, Tensor], Pairs]:
     """A function from (P,) rows of ``a`` and of ``b`` to those pairs whose IoU is over ``above``."""
-    area_a = geometry.area(a)
-    area_b = area_a if b is a else geometry.area(b)
+    planes_a, area_a = a.T.contiguous(), geometry.area(a)  # a CPU vectorises arithmetic on planes
+    planes_b, area_b = (planes_a, area_a) if b is a else (b.T.contiguous(), geometry.area(b))
 
     def measure(first: Tensor, second: Tensor) -> Pairs:
-        areas = area_a.index_select(0, first) + area_b.index_select(0, second)
-        iou = geometry.iou(a.index_select(0, first), b.index_select(0, second), areas)
+        areas = area_a.index_select(0, first).add_(area_b.index_select(0, second))
+        iou = geometry.iou(_gather(planes_a, first).T, _gather(planes_b, second).T, areas)
         return Pairs(first, second, iou).where(iou > above)
 
     return measure
 
 
+def _gather(planes: Tensor, rows: Tensor) -> Tensor:
+    """(D, N) -> (D, P)."""
+    return planes.gather(1, rows.expand(len(planes), -1))
+
+
+def _masked(mask: Tensor, *columns: Tensor) -> list[Tensor]:
+    rows = mask.nonzero().view(-1)
+    return [column.index_select(0, rows) for column in columns]
+
+
 def _all_pairs(boxes: Tensor, group: Tensor, above: float, geometry: Geometry) -> Iterator[Pairs]:
     """``overlaps`` from the upper half of the IoU matrix, some rows at a time."""
     boxes = boxes.T.contiguous().T  # so that the arithmetic is vectorised
-    area, step = geometry.area(boxes), max(pairs_per_block(boxes.device) // (2 * len(boxes)), 1)
-    for low in range(0, len(boxes), step):
-        own = slice(low, low + step), None
+    area, one_group, low = geometry.area(boxes), bool((group == group[0]).all()), 0
+    while low < len(boxes):
+        high = low + max(pairs_per_block(boxes.device) // (len(boxes) - low), 1)
+        own = slice(low, high), None
         iou = geometry.iou(boxes[own], boxes[low:], area[own] + area[low:])
-        first, second = ((iou > above) & (group[own] == group[low:])).triu_(1).nonzero().unbind(1)
-        yield Pairs(first + low, second + low, iou[first, second])
+        first, second = (iou > above).triu_(1).nonzero().T.contiguous()
+        iou, first, second = iou.take(first * iou.shape[1] + second), first + low, second + low
+        pairs = Pairs(first, second, iou)
+        yield pairs if one_group else pairs.where(group.take(first) == group.take(second))
+        low = high
 
 
 def _reach(bounds: Tensor, group: Tensor, shared_width: float) -> Tensor:
@@ -144,13 +159,6 @@ def _sweep(bounds: Tensor, group: Tensor, shared_width: float) -> tuple[Tensor, 
     key, rows = sort_key(group, bounds[:, 0]).sort(stable=True)
     end = torch.searchsorted(key, _reach(bounds, group, shared_width).index_select(0, rows), right=True)
     return rows, (end - torch.arange(1, len(rows) + 1, device=rows.device)).relu_()
-
-
-def _sharing_height(bounds: Tensor, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
-    """Those of the (P,) pairs of rows whose bounds meet in y."""
-    a, b = bounds.index_select(0, first), bounds.index_select(0, second)
-    kept = ((a[:, 1] <= b[:, 3]) & (b[:, 1] <= a[:, 3])).nonzero()[:, 0]
-    return first.index_select(0, kept), second.index_select(0, kept)
 
 
 def _starting_inside(

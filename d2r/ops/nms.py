@@ -47,8 +47,8 @@ def survivors(
 def winners_and_losers(pairs: Pairs, scores: Tensor) -> tuple[Tensor, Tensor]:
     """(P,) the better and the worse row of each pair."""
     early, late = torch.minimum(pairs.first, pairs.second), torch.maximum(pairs.first, pairs.second)
-    winner = torch.where(scores.index_select(0, late) > scores.index_select(0, early), late, early)
-    return winner, early + late - winner
+    swap = (late - early).mul_(scores.index_select(0, late) > scores.index_select(0, early))
+    return early + swap, late - swap
 
 
 def suppress(winner: Tensor, loser: Tensor, size: int) -> Tensor:

@@ -30,11 +30,12 @@ class Calibrate(Stage, part="calibrate"):
 
     def build(self, layout: Layout) -> Layout:
         self.protocol = Protocol.named(layout.protocol, iou=layout.protocol.thresholds[0])
+        self.classes = len(layout.classes)
         self.logit: Tensor
         self.curves: Tensor
         self.register_buffer("logit", torch.tensor([s.gives_probabilities for s in layout.detectors]))
         curves = torch.tensor([_first_guess(source) for source in layout.detectors])
-        self.register_buffer("curves", curves.repeat_interleave(max(len(layout.classes), 1), 0))
+        self.register_buffer("curves", curves.repeat_interleave(max(self.classes, 1), 0))
         return layout
 
     def fit(self, pool: Pool, held_out: Pool) -> None:
@@ -67,7 +68,7 @@ class Calibrate(Stage, part="calibrate"):
         self.curves.copy_(curves)
 
     def forward(self, pool: Pool) -> Pool:
-        labels, classes = pool.labels_within(len(self.curves) // len(self.logit))
+        labels, classes = pool.labels_within(self.classes)
         curves = self._curves_for(pool.present.shape[1], classes)
         slope, offset = curves.index_select(0, pool.source * classes + labels).unbind(1)
         return pool.with_(scores=(slope * self._input(pool) + offset).sigmoid())

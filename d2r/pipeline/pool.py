@@ -94,6 +94,8 @@ class Pool:
         """The boxes at (K,) rows, which must keep the images in order, or under an (N,) mask."""
         if rows.dtype == torch.bool:
             rows = rows.nonzero().view(-1)
+            if len(rows) == len(self):
+                return self.with_()
         columns = self.__dict__
         return self.with_(**{n: columns[n].index_select(0, rows) for n in _ROWS if columns[n] is not None})
 
@@ -138,7 +140,7 @@ class Pool:
         if len(self) <= rows:
             yield 0, self
             return
-        for run in image_runs(self.image.bincount(minlength=self.image_count), rows):
+        for run in image_runs(self.image.bincount(minlength=self.image_count), round(len(self) / rows)):
             yield run.start, self.on_images(torch.arange(run.start, run.stop, device=self.image.device))
 
     @property
@@ -182,10 +184,9 @@ def rows_per_run(device: torch.device, sources: int) -> int:
     return (1 << 18 if device.type == "cpu" else 1 << 23) // max(4, sources)
 
 
-def image_runs(boxes: Tensor, rows: int) -> list[range]:
-    """Cut images with (I,) numbers of boxes into runs of about ``rows`` boxes, all about as long."""
-    total = int(boxes.sum())
-    run = (boxes.cumsum(0) - 1).relu() * max(round(total / rows), 1) // max(total, 1)
+def image_runs(boxes: Tensor, count: int) -> list[range]:
+    """Cut images with (I,) numbers of boxes into at most ``count`` runs, of about as many boxes each."""
+    run = (boxes.cumsum(0) - 1).relu() * count // boxes.sum().clamp(min=1)
     ends = run.unique_consecutive(return_counts=True)[1].cumsum(0).tolist()
     return [range(low, high) for low, high in pairwise([0, *ends])] or [range(0)]
 

@@ -36,4 +36,4 @@ class BestEpoch:
         return self.worse_epochs >= _PATIENCE
 
     def restore(self, model: nn.Module) -> None:
-        model.load_state_dict(model.state_dict() | self.weights)
+        model.load_state_dict(self.weights, strict=False)

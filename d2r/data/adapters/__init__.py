@@ -19,7 +19,7 @@ from d2r.geometry import ALIGNED, SHAPES, Geometry, shape_named
 
 _LIBRARIES = (ultralytics, supervision, torchvision)
 _MAIN = ("boxes", "scores", "labels")
-_RUN = 512  # torch.cat reads its inputs several times over, and this many stay in the cache
+_RUN = 256  # torch.cat reads its inputs several times over, and this many stay in the cache
 _ONLY_IDS = Classes(listed=False)
 
 
@@ -85,7 +85,7 @@ def _join(
     if not results:
         empty = torch.zeros(0, width, device=device)
         return empty, empty[:, 0], empty[:, 0].long(), []
-    if len(results) > _RUN:
+    if len(results) > 2 * _RUN:
         runs = [_join(results[low : low + _RUN], device, width) for low in range(0, len(results), _RUN)]
         if not all(runs):
             return None

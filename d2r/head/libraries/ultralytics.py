@@ -1,6 +1,7 @@
 """ultralytics' models: a ``YOLO``, its ``predict`` or ``track``, or a ``partial`` of any of them."""
 
 from functools import partial
+from inspect import ismethod
 from typing import Any
 
 import numpy as np
@@ -32,7 +33,7 @@ def run(detector: Any, images: list[Image], scale: float) -> list[Any]:
         raise InputError(f"an ultralytics model for the task {model.task!r} gives no boxes")
     floor = _MIN_SCORE_WITH_MASKS if model.task == "segment" else _MIN_SCORE
     options = {"conf": model.overrides.get("conf") or floor, "verbose": False}
-    options |= getattr(detector, "keywords", {})
+    options |= detector.keywords if isinstance(detector, partial) else {}
     if scale != 1:
         size = options.get("imgsz") or model.overrides.get("imgsz") or 640
         options["imgsz"] = [_STRIDE * max(round(side * scale / _STRIDE), 1) for side in np.resize(size, 2)]
@@ -42,4 +43,4 @@ def run(detector: Any, images: list[Image], scale: float) -> list[Any]:
 
 def _model(detector: Any) -> Any:
     function = detector.func if isinstance(detector, partial) else detector
-    return getattr(function, "__self__", function)
+    return function.__self__ if ismethod(function) else function

@@ -1,7 +1,5 @@
 """Rounding boxes to the grid that the labels lie on, such as whole pixels or clips of two seconds."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -44,7 +42,3 @@ class Grid(nn.Module):
 
     def set_extra_state(self, state: Tensor) -> None:
         self.step = int(state)
-
-    def _load_from_state_dict(self, state_dict: Any, prefix: Any, *args: Any, **kwargs: Any) -> None:
-        state_dict.setdefault(prefix + "_extra_state", torch.tensor(0))  # optional in a saved file
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

@@ -238,11 +238,11 @@ class Network(nn.Module):
         # 4. The (D, N) weighted mean of the box and its neighbours, and their spread. Its own weight is 1.
         distance = offsets.abs()
         weight = their_strength - (strength + 1) + iou + rival_weight * other_class + weight_change
-        weight = weight - 4 * robustness * distance
+        weight = weight.addcmul(distance, -4 * robustness)
         if adapter is not None:
             by_coordinate = widened(adapter.coordinate_weights, detectors).index_select(1, source)
-            weight = weight + of_neighbours(by_coordinate) - by_coordinate.unsqueeze(1)
-        weight = weight.clamp(max=20).exp() * ((12 * (iou - box_iou)).sigmoid() * mask)
+            weight = weight.add_(of_neighbours(by_coordinate)).sub_(by_coordinate.unsqueeze(1))
+        weight = weight.clamp(max=20).exp_() * ((12 * (iou - box_iou)).sigmoid() * mask)
         total = weight.sum(1) + 1
         mean, spread = (weight * offsets).sum(1) / total, (weight * distance).sum(1) / total
 

@@ -19,7 +19,9 @@ MAX_DETECTORS = 8
 # the better one may be the next object in a crowd.
 _BETTER = 8.0
 _OTHER_CLASS = 0.03
-_FEW_BOXES = 256  # on one image, up to here the dense form is the quicker
+# On one image of n boxes, the dense form takes about n * n * (detectors + 5) ns. The sparse one takes a
+# millisecond or, if most boxes overlap, several.
+_DENSE_COST = 2_500_000
 _ROW_BITS = (1 << 32) - 1
 
 
@@ -39,7 +41,8 @@ class Neighbours(NamedTuple):
 
 
 def find_neighbours(pool: Pool) -> Neighbours:
-    dense = pool.real is not None or (pool.image_count == 1 and len(pool) <= _FEW_BOXES)
+    images, detectors = pool.present.shape
+    dense = pool.real is not None or (images == 1 and len(pool) ** 2 * (detectors + 5) <= _DENSE_COST)
     strength, index = (dense_search if dense else sparse_search)(pool)
     mask = strength.sign()
     if len(strength) > MAX_DETECTORS + 1:
@@ -61,14 +64,15 @@ def dense_search(pool: Pool) -> tuple[Tensor, Tensor]:
         for column in (pool.scores, pool.labels, pool.source, row)
     )
     # (I, n, n): a box, and the other box.
-    area, earlier = pool.geometry.area(boxes), (place.mT - place).sign()
+    area, earlier = pool.geometry.area(boxes), (place.mT - place).sign_()
     iou = pool.geometry.iou(boxes.transpose(1, 2), boxes, area.mT + area).type_as(scores)
-    iou = torch.threshold(iou, MIN_IOU, 0) * earlier.abs()  # no box is its own neighbour
-    better = earlier.add((scores - scores.mT).sign(), alpha=2).clamp(0, 1)
-    other_class = (labels - labels.mT).abs().clamp(max=1)
-    strength = _strength(iou, scores, 1 - other_class, better)
-    of_detector = source == torch.arange(detectors, device=row.device).view(-1, 1, 1, 1)
-    strength, other = torch.cat([strength * of_detector, (strength * other_class).unsqueeze(0)]).max(3)
+    iou = torch.threshold_(iou, MIN_IOU, 0).mul_(earlier.abs())  # no box is its own neighbour
+    better = earlier.add_((scores - scores.mT).sign_(), alpha=2).clamp_(0, 1)
+    same_class = (labels - labels.mT).eq_(0)
+    strength = _strength(iou, scores, same_class, better)
+    of_detector = (source - torch.arange(detectors, device=row.device).view(-1, 1, 1, 1)).eq_(0)
+    strongest = (strength * of_detector).max(3), strength.mul_(1 - same_class)[None].max(3)
+    strength, other = map(torch.cat, zip(*strongest, strict=True))
     return strength.flatten(1), torch.where(strength > 0, other + row[:, :1], row).flatten(1)
 
 
@@ -79,26 +83,31 @@ def sparse_search(pool: Pool) -> tuple[Tensor, Tensor]:
     better = torch.arange(2, device=scores.device, dtype=scores.dtype).unsqueeze(1)
     for pairs in overlaps(pool.boxes, pool.image, MIN_IOU, pool.geometry):
         winner, loser = winners_and_losers(pairs, scores)
-        other_class = (pool.labels.index_select(0, winner) != pool.labels.index_select(0, loser)).long()
-        row, other = torch.stack([winner, loser]), torch.stack([loser, winner])  # (2, P)
-        strength = _strength(pairs.iou, scores.take(other), 1 - other_class.type_as(scores), better)
-        slot = slots.take(other).add_(row).add_(other_class, alpha=detectors * size)
-        keys.view(-1).scatter_reduce_(0, slot.view(-1), strength_keys(strength, other).view(-1), "amax")
-    keys = torch.cat([keys.amax(0), keys[1].amax(0, keepdim=True)])
+        same_class = pool.labels.index_select(0, winner).eq_(pool.labels.index_select(0, loser))
+        other = torch.cat([loser, winner])  # each pair from both sides
+        strength = _strength(
+            pairs.iou, scores.index_select(0, other).view(2, -1), same_class.type_as(scores), better
+        )
+        slot = slots.index_select(0, other).view(2, -1).add_(same_class, alpha=detectors * size)
+        slot = slot.view(-1).add_(torch.cat([winner, loser]))
+        keys.view(-1).scatter_reduce_(0, slot, strength_keys(strength.view(-1), other), "amax")
+    keys = torch.cat([keys.amax(0), keys[0].amax(0, keepdim=True)])
     return (keys >> 32).int().view(torch.float32), decode_rows(keys)
 
 
 def _strength(iou: Tensor, score: Tensor, same_class: Tensor, better: Tensor) -> Tensor:
     """``same_class`` and ``better`` are 0 or 1."""
-    preference = same_class.clamp(min=_OTHER_CLASS).add(same_class * iou.round() * better, alpha=_BETTER - 1)
-    return (score * (iou**3 * preference)).float()
+    close = iou.round().mul_(same_class)
+    preference = same_class.clamp(min=_OTHER_CLASS).addcmul(close, better, value=_BETTER - 1)
+    return preference.mul_(iou**3).mul_(score).float()
 
 
 def strength_keys(strength: Tensor, row: Tensor) -> Tensor:
     """Integers whose maximum is the strongest offer and carries its row along; the earlier one of equals."""
-    return (strength.float().view(torch.int32).long() << 32) + (_ROW_BITS - row)  # bits order as floats do
+    bits = strength.float().view(torch.int32).long()  # they order as the floats do
+    return (_ROW_BITS - row).add_(bits, alpha=1 << 32)
 
 
 def decode_rows(keys: Tensor) -> Tensor:
     """(K, N) the rows in ``strength_keys``; a box's own where the key is 0."""
-    return torch.where(keys > 0, ~keys & _ROW_BITS, torch.arange(keys.shape[1], device=keys.device))
+    return torch.where(keys.bool(), ~keys & _ROW_BITS, torch.arange(keys.shape[1], device=keys.device))

@@ -1,7 +1,5 @@
 """Correcting the network's confidence by its outcomes on images that it did not learn from."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
@@ -29,14 +27,11 @@ class Recalibration(nn.Module):
         """Weighted ridge regression of the inner knots' heights, on (N,) unmapped scores and outcomes."""
         knots = torch.arange(1, _PIECES, device=scores.device)[:, None]
         nearness = (1 - (_PIECES * scores.double() - knots).abs()).relu()
-        normal = (weights * nearness) @ nearness.T + _PRIOR * torch.eye(len(knots), device=scores.device)
-        lift = torch.linalg.solve(normal, (weights * nearness) @ (right.double() - scores))
+        weighted = weights * nearness
+        normal = weighted @ nearness.T + _PRIOR * torch.eye(len(knots), device=scores.device)
+        lift = torch.linalg.solve(normal, weighted @ (right.double() - scores))
         slopes = (1 + _PIECES * pad(lift, (1, 1)).diff()).clamp(min=_LEAST_SLOPE)
         self.slopes.copy_(slopes / slopes.mean())
 
     def forward(self, scores: Tensor) -> Tensor:
         return (self.slopes @ (scores - self.starts).clamp(0.0, 1 / _PIECES)).clamp(max=1)
-
-    def _load_from_state_dict(self, state_dict: Any, prefix: Any, *args: Any, **kwargs: Any) -> None:
-        state_dict.setdefault(prefix + "slopes", torch.ones_like(self.slopes))  # optional in a saved file
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

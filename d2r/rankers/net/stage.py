@@ -177,19 +177,23 @@ class NeighbourNet(Stage, part="neighbour-net"):
         """(T, N) -> (N,)."""
         if len(self.asked) == 1:
             return probabilities[self.lowest]
-        labels, classes = pool.labels_within(len(self.scene.class_trust))
-        offsets = widened(2 * self.adapter.class_offsets * self.scene.class_trust, classes)
+        offsets: Tensor | float = 0.0
+        if self.labelled:
+            labels, classes = pool.labels_within(len(self.scene.class_trust))
+            offsets = widened(2 * self.adapter.class_offsets * self.scene.class_trust, classes)
+            offsets = offsets.index_select(0, labels)
         ranking, own = self.blend @ probabilities, probabilities[self.lowest]
-        return self.network.probability(ranking, own, self.score_range, offsets.index_select(0, labels))
+        return self.network.probability(ranking, own, self.score_range, offsets)
 
     def _run(self, pool: Pool) -> Fused:
         detectors = pool.present.shape[1]
         labels, classes = pool.labels_within(self.lacks.shape[1])
-        lacks = widened(widened(self.lacks, classes).T, detectors).T
-        voters = pool.present.T.index_select(1, pool.image) & (~lacks).index_select(1, labels)
+        knows = ~widened(widened(self.lacks, classes).T, detectors).T
+        present, knows = pool.present.T.type_as(pool.scores), knows.type_as(pool.scores)
+        voters = present.index_select(1, pool.image) * knows.index_select(1, labels)
         top, evidence = class_evidence(pool)
         own_evidence = evidence.view(-1).index_select(0, pool.group)
-        voters, statistics = voters.type_as(pool.scores), widened(self.statistics, detectors)
+        statistics = widened(self.statistics, detectors)
         boxes = Boxes(pool.boxes, pool.scores, pool.labels, pool.source, voters, own_evidence, pool.candidate)
         nothing = voters[:0]
         adapter, scene = (self.adapter, self.scene(pool, top, evidence)) if self.labelled else (None, nothing)

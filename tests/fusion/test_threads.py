@@ -1,0 +1,113 @@
+import multiprocessing
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import d2r
+from d2r import InputError
+from d2r.fusion import dropped
+from d2r.ops import cores
+
+CLOSE = {"atol": 1e-3, "rtol": 0}
+
+
+@pytest.fixture
+def shared_out(monkeypatch):
+    """Call it, and any batch goes to three threads. It returns the threads that the fuser then runs on."""
+    before, run, seen = torch.get_num_threads(), d2r.Fuser._run, set()
+
+    def watched(*arguments):
+        seen.add(threading.current_thread())
+        return run(*arguments)
+
+    def start():
+        torch.set_num_threads(3)
+        monkeypatch.setattr(cores, "_FEWEST_BOXES", 8)
+        monkeypatch.setattr(d2r.Fuser, "_run", watched)
+        return seen
+
+    yield start
+    torch.set_num_threads(before)
+
+
+def test_threads_change_nothing_and_log_once(fitted, results, shared_out, caplog):
+    for result in results["keen"]:
+        result["labels"][0] = 99
+    tables = {name: d2r.Detections.from_list(own) for name, own in results.items()}
+    alone = fitted(results), fitted(tables).columns()
+    seen = shared_out()
+    caplog.clear()
+    assert_close((fitted(results), fitted(tables).columns()), alone, **CLOSE)
+    assert seen and threading.main_thread() not in seen
+    assert caplog.messages == [f"{dropped.UNLISTED}: keen 6"] * 2
+
+
+def test_classes_that_first_appear_in_later_chunks_keep_their_labels(results, shared_out):
+    for own in results.values():
+        for image, result in enumerate(own):
+            result.update(labels=result["labels"] + 10 * image, scores=result["scores"].sigmoid())
+    general = d2r.Fuser.general(results)
+    alone = general(results, min_score={None: 0.1})
+    shared_out()
+    assert_close(general(results, min_score={None: 0.1}), alone, **CLOSE)
+
+
+def test_the_first_fault_is_raised_and_the_next_call_works(fitted, results, shared_out):
+    shared_out()
+    expected = fitted(results)
+    broken = {name: [{k: v.clone() for k, v in r.items()} for r in own] for name, own in results.items()}
+    for image in (3, 5):
+        broken["keen"][image]["scores"][0] = torch.nan
+    with pytest.raises(InputError, match="keen: image 3: row 0"):
+        fitted(broken)
+    assert_close(fitted(results), expected)
+
+
+def test_gradients_stay_on_the_calling_thread(fitted, results, shared_out):
+    seen, scores = shared_out(), results["keen"][4]["scores"].requires_grad_()
+    fitted(results)[4]["scores"].sum().backward()
+    assert scores.grad.any() and seen == {threading.main_thread()}
+
+
+def test_one_torch_thread_means_no_others(fitted, results, shared_out):
+    seen = shared_out()
+    torch.set_num_threads(1)
+    fitted(results)
+    assert seen == {threading.main_thread()}
+
+
+def test_torch_keeps_its_threads_and_callers_can_overlap(fitted, results, shared_out):
+    shared_out()
+    cores._workers.cache_clear()
+    expected = fitted(results)
+    with ThreadPoolExecutor(4) as callers:
+        assert torch.get_num_threads() == callers.submit(torch.get_num_threads).result() == 3
+        assert_close(list(callers.map(fitted, [results] * 8)), [expected] * 8)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_process_gets_its_own_threads():
+    assert cores.on_threads(abs, [-1, -2], 2) == [1, 2]
+    child = multiprocessing.get_context("fork").Process(target=cores.on_threads, args=(abs, [-1, -2], 2))
+    child.daemon = True
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
+
+
+def test_a_thread_can_fuse_after_the_main_one_has_ended():
+    script = """
+import threading, torch, d2r
+torch.set_num_threads(2)
+found = d2r.simulate(1000)[0]
+fuser = d2r.fit(found, progress=False)
+count = len(fuser(found))
+threading.Thread(target=lambda: threading.main_thread().join() or print(len(fuser(found)) == count)).start()
+"""
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "True\n"
