@@ -40,6 +40,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("d2r")
 
+_BOXES_A_THREAD = 8192  # with fewer it would mostly wait for the GIL
+
 
 class Fuser(nn.Module):
     """A sequence of stages. Make one with ``d2r.fit``, ``Fuser.general`` or ``Fuser.load``.
@@ -124,7 +126,9 @@ class Fuser(nn.Module):
         intake = self._intake(found, images, image_sizes)
         batch = intake.batch
         tracked = self._may_need_gradients(batch)
-        threads = threads_for(batch.boxes, batch.held_on) if self._is_general and not tracked else 1
+        # Other stages may be a user's own, and a GPU's stream belongs to the calling thread.
+        shared_out = self._is_general and not tracked and batch.held_on.type == "cpu"
+        threads = threads_for(batch.boxes // _BOXES_A_THREAD) if shared_out else 1
         # Inference mode makes every operator call cheaper.
         mode = nullcontext if tracked else torch.inference_mode
         fuse = partial(self._fuse, intake, selection, iou, refine, mode)

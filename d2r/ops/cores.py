@@ -1,4 +1,4 @@
-"""Giving each CPU core its own part of a batch.
+"""Giving each CPU core its own part of a job.
 
 torch shares out one operator at a time, and leaves small ones, sorts and scatters to a single core. Whole
 parts keep every core busy, since operators release the GIL.
@@ -17,16 +17,14 @@ import torch
 Part = TypeVar("Part")
 Done = TypeVar("Done")
 
-_FEWEST_BOXES = 8192  # for a thread; with fewer it mostly waits for the GIL
-_MOST_THREADS = 8  # each holds a part's activations
+_MOST_THREADS = 8  # each holds a part in memory
 
 
-def threads_for(boxes: int, device: torch.device) -> int:
-    """Up to ``torch.get_num_threads()``; 1 for a GPU, whose stream belongs to the calling thread."""
-    most = min(boxes // _FEWEST_BOXES, _MOST_THREADS)
-    if most < 2 or device.type != "cpu" or not main_thread().is_alive():  # after it, executors take no work
+def threads_for(parts: int) -> int:
+    """Up to ``torch.get_num_threads()``."""
+    if parts < 2 or not main_thread().is_alive():  # once it has ended, executors take no work
         return 1
-    return min(torch.get_num_threads(), most)
+    return min(parts, torch.get_num_threads(), _MOST_THREADS)
 
 
 def on_threads(work: Callable[[Part], Done], parts: Iterable[Part], threads: int) -> list[Done]:

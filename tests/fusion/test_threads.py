@@ -27,7 +27,7 @@ def shared_out(monkeypatch):
 
     def start():
         torch.set_num_threads(3)
-        monkeypatch.setattr(cores, "_FEWEST_BOXES", 8)
+        monkeypatch.setattr("d2r.fusion.fuser._BOXES_A_THREAD", 8)
         monkeypatch.setattr(d2r.Fuser, "_run", watched)
         return seen
 

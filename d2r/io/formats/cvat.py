@@ -3,8 +3,13 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
+
+import msgspec
+import numpy as np
 
 from d2r.data.image_ids import without_suffix
 from d2r.errors import InputError
@@ -14,16 +19,16 @@ from d2r.io.formats.rows import Rows
 from d2r.io.options import Request
 
 _ENCLOSING = ("box", "polygon", "ellipse", "mask")
+_NOT_PLAIN = "image/*[not(self::box) or @rotation]"
+_CORNERS = ("xtl", "ytl", "xbr", "ybr")
 
 
 def read(request: Request) -> Rows:
-    path, drawings, listed = request.path, Drawings(), []
-    for part in xml.parts(path, "meta", "image"):
-        if part.tag == "image":
-            _add_image(part, drawings, path)
-        else:
-            labels = (label for label in part.iterfind(".//labels/label") if label.findtext("type") != "tag")
-            listed += [name for label in labels if (name := label.findtext("name"))]
+    path, drawings = request.path, Drawings()
+    pieces = xml.read_in_pieces(path, "image", partial(_read_piece, path))
+    for piece, _ in pieces:
+        drawings.extend(piece)
+    listed = pieces[0][1]
     if not (files := drawings.ids):
         raise InputError(f"{path}: has no <image>; export the annotations as 'CVAT for images'")
     if repeated := [file for file, count in Counter(files).items() if count > 1]:
@@ -36,21 +41,50 @@ def read(request: Request) -> Rows:
     return rows
 
 
-def _add_image(image: Any, drawings: Drawings, path: Path) -> None:
-    element = image
+def _read_piece(path: Path, root: Any, line_of: xml.LineOf) -> tuple[Drawings, list[str]]:
+    """The shapes and the class list. Every shape first becomes a plain box, and those are read by column."""
+    drawings, count, element = Drawings(), 0, root
+
+    def column(name: str) -> list[str]:
+        return root.xpath(f"image/box/@{name}", smart_strings=False)
+
     try:
-        for element in image:
-            if (kind := element.tag) in _ENCLOSING:
-                drawings.names.append(element.get("label", ""))
-                drawings.coordinates.extend(_box(kind, element.get, drawings))
-            elif kind != "tag":
-                drawings.boxless[kind] += 1
-        element, file = image, image.get("name") or image.get("id", "")
-        drawings.end_image(file, file, *(float(image.get(side) or 0) for side in ("height", "width")))
+        only_boxes = root.xpath("count(image/*) = count(image/box)")  # a predicate takes far longer
+        for element in root.xpath("image/box/@rotation/.." if only_boxes else _NOT_PLAIN):
+            _make_plain(element, drawings)
+        names = iter(column("label"))
+        for element in root.iterchildren("image"):
+            file, count = element.get("name") or element.get("id", ""), count + len(element)
+            drawings.names += islice(names, len(element))
+            height, width = (float(element.get(side) or 0) for side in ("height", "width"))
+            drawings.end_image(file, file, height, width)
+        try:  # four times as quick as float(), but only for numbers as JSON writes them
+            columns = [msgspec.convert(column(name), list[float], strict=False) for name in _CORNERS]
+            boxes = np.stack([np.fromiter(values, np.float64, count) for values in columns], 1)
+            drawings.coordinates.frombytes(boxes.tobytes())
+        except (ValueError, msgspec.ValidationError):
+            for element in root.iterfind("image/box"):
+                drawings.coordinates.extend(_box("box", element.get, drawings))
     except (AttributeError, TypeError, ValueError):
         raise InputError(
-            f"{path}: line {element.sourceline}: <{element.tag}> lacks a value, or one is not a number"
+            f"{path}: line {line_of(element)}: <{element.tag}> lacks a value, or one is not a number"
         ) from None
+    if len(drawings.names) < count:
+        raise InputError(f"{path}: a shape has no label")
+    labels = (label for label in root.iterfind("meta//labels/label") if label.findtext("type") != "tag")
+    return drawings, [name for label in labels if (name := label.findtext("name"))]
+
+
+def _make_plain(shape: Any, drawings: Drawings) -> None:
+    """Turn it into the upright ``<box>`` around it, or remove it if it encloses nothing."""
+    if (kind := shape.tag) in _ENCLOSING:
+        shape.attrib.update(zip(_CORNERS, map(repr, _box(kind, shape.get, drawings)), strict=True))
+        shape.attrib.pop("rotation", None)
+        shape.tag = "box"
+        return
+    if kind != "tag":
+        drawings.boxless[kind] += 1
+    shape.getparent().remove(shape)
 
 
 def _box(kind: str, get: Callable[..., Any], drawings: Drawings) -> Sequence[float]:

@@ -1,10 +1,12 @@
 """What labelme and CVAT share: shapes that people drew, each with a class name."""
 
 import logging
+from array import array
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from unicodedata import normalize
 
 import numpy as np
 
@@ -29,7 +31,7 @@ class Drawings:
     sizes: list[tuple[float | None, float | None]] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
     names: list[str] = field(default_factory=list)
-    coordinates: list[float] = field(default_factory=list)
+    coordinates: "array[float]" = field(default_factory=lambda: array("d"))
     rotated: int = 0
     boxless: Counter[str] = field(default_factory=Counter)
 
@@ -38,6 +40,16 @@ class Drawings:
         self.files.append(file)
         self.sizes.append((height, width))
         self.counts.append(len(self.names))
+
+    def extend(self, later: "Drawings") -> None:
+        self.counts += (len(self.names) + count for count in later.counts)
+        self.ids += later.ids
+        self.files += later.files
+        self.sizes += later.sizes
+        self.names += later.names
+        self.coordinates += later.coordinates
+        self.rotated += later.rotated
+        self.boxless += later.boxless
 
     def rows(self, path: Path, listed: Sequence[str] = ()) -> Rows:
         """``listed`` are the names of all classes, where the file has them."""
@@ -50,12 +62,12 @@ class Drawings:
         names = Numbering()
         codes = names.encode(self.names)
         names.encode(listed)
-        plain = [name.replace("\N{NO-BREAK SPACE}", " ").strip() for name in names]
+        plain = [normalize("NFC", name).replace("\N{NO-BREAK SPACE}", " ").strip() for name in names]
         if "" in plain:
             raise InputError(f"{path}: a shape has no label")
         labels, classes = name_labels(codes, plain)
         return Rows(
-            boxes=np.array(self.coordinates, dtype=np.float64).reshape(-1, 4),
+            boxes=np.asarray(self.coordinates).reshape(-1, 4),
             labels=labels,
             classes=replace(classes, listed=bool(listed)),
             image=image,

@@ -67,4 +67,4 @@ def _add_shapes(drawings: Drawings, shapes: list[_Shape], path: Path) -> None:
         group = (number,) if shape.group_id is None else shape.group_id
         objects.setdefault((shape.label, group), []).extend(points)
     drawings.names += [label for label, _ in objects]
-    drawings.coordinates += (value for points in objects.values() for value in bounds(points))
+    drawings.coordinates.extend(value for points in objects.values() for value in bounds(points))

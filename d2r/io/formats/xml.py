@@ -1,15 +1,24 @@
 """Parse an XML file. No entity is expanded, and nothing is fetched."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from io import BytesIO
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from lxml import etree
 
 from d2r.errors import InputError
 from d2r.io.formats.streams import read_bytes
+from d2r.ops.cores import on_threads, threads_for
+
+Done = TypeVar("Done")
+LineOf = Callable[[etree._Element], int]
+
+_PIECE = 1 << 18  # bytes
+# A start or end tag, or else a comment or CDATA, in which what looks like a tag is none.
+_TAG = rb"""(?s)<(?:!--.*?(?:-->|\Z)|!\[CDATA\[.*?(?:]]>|\Z)|(/?%b)(?:\s(?:[^<>"']|"[^<"]*"|'[^<']*')*+)?>)"""
 
 _OPTIONS: dict[str, Any] = {
     "resolve_entities": False,
@@ -32,16 +41,41 @@ def parse(file: Path, parser: etree.XMLParser) -> etree._Element:
     return root
 
 
-def parts(file: Path, *tags: str) -> Iterator[etree._Element]:
-    """The root's children with these tags, one at a time: a whole tree takes ten times the file's memory."""
+def read_in_pieces(file: Path, tag: str, read: Callable[[etree._Element, LineOf], Done]) -> list[Done]:
+    """``read`` of documents that each have the file's start, a run of its ``tag`` elements, and its end.
+
+    One tree of the whole file would take ten times its memory, and only one core.
+    """
+    content = read_bytes(file).lstrip()
+    cuts = _cuts(content, tag)
+    head, tail = content[: cuts[0]], content[cuts[-1] :]
+
+    def read_piece(span: tuple[int, int]) -> Done:
+        start, end = span
+        root = etree.fromstring(head + content[start:end] + tail, new_parser())
+        _refuse_entities(file, root)
+        return read(root, lambda element: element.sourceline + content.count(b"\n", cuts[0], start))
+
     with _naming_faults(file):
-        root = None
-        for _, element in etree.iterparse(BytesIO(read_bytes(file).lstrip()), tag=tags, **_OPTIONS):
-            if root is None:
-                _refuse_entities(file, root := element.getroottree().getroot())
-            if element.getparent() is root:
-                yield element
-                element.clear()
+        try:
+            return on_threads(read_piece, pairwise(cuts), threads_for(len(cuts) - 1))
+        except etree.XMLSyntaxError:
+            etree.fromstring(content, new_parser())  # so that the message has the file's own line numbers
+            raise
+
+
+def _cuts(content: bytes, tag: str) -> list[int]:
+    """Where the first ``tag`` element starts, where some later ones do, and where the last one ends."""
+    tags = [match.span() for match in re.finditer(_TAG % tag.encode(), content) if match[1]]
+    starts = [start for start, _ in tags if not content.startswith(b"</", start)]
+    if not starts:
+        return [0, len(content)]
+    cuts, end = starts[:1], tags[-1][1]
+    size = max(_PIECE, 10 * (cuts[0] + len(content) - end))
+    for start in starts:
+        if start >= cuts[-1] + size:
+            cuts.append(start)
+    return [*cuts, end]
 
 
 @contextmanager

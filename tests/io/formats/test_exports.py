@@ -8,6 +8,7 @@ import torch
 
 import d2r
 from d2r import Images, InputError
+from d2r.io.formats import xml
 
 A = [20, 20, 60, 60]
 IMAGES = Images(["a"], ["a.jpg"], torch.tensor([[100, 200]]))
@@ -74,6 +75,53 @@ def test_cvat_shapes_give_their_boxes(put, rows, caplog):
 def test_cvat_names_may_have_an_ampersand(put, rows):
     text = cvat().replace("cat", "R&amp;D").replace("a.jpg", "a&amp;b.jpg")
     assert rows(d2r.read_truth(put("annotations.xml", text))) == [("a&b", "R&D", A)]
+
+
+def test_cvat_accents_may_be_typed_either_way(put):
+    text = cvat(BOX.replace("cat", "caf\u00e9")).replace(">cat<", ">cafe\u0301<")
+    assert list(d2r.read_truth(put("annotations.xml", text)).classes.names.values()) == ["caf\u00e9", "dog"]
+
+
+def long_cvat(images=3000):
+    """Several pieces long, with a line an image. Image n has a box at x = n, and every seventh a polygon."""
+    lines = []
+    for n in range(images):
+        shapes = f'<box label="été" xtl="{n}" ytl="{" +1." if n == 2000 else 1}" xbr="{n + 5}" ybr="6"/>'
+        shapes += '<polygon label="cat" points="1,2;3,4;2,9"/><points label="cat"/>' * (n % 7 == 0)
+        spare = f'<image name="spare" width="9" height="9">{BOX}</image>'
+        note = f"<!-- {spare} -->" if n % 2 else f"<note><![CDATA[{spare}]]></note>"
+        lines.append(f'{note}<image name="{n}.jpg" width="4000" height="9">{shapes}</image>')
+    start = '<?xml version="1.0" encoding="ISO-8859-1"?><annotations>'
+    return "\n".join([start, *lines, '<image name="last>.jpg"/></annotations>'])
+
+
+def test_a_long_cvat_file_is_read_in_pieces_as_one(tmp_path, caplog):
+    (path := tmp_path / "annotations.xml").write_text(long_cvat(), "latin-1")
+    assert len(xml._cuts(path.read_bytes(), "image")) > 3
+    truth = d2r.read_truth(path)
+    expected = [
+        (n, *row)
+        for n in range(3000)
+        for row in [("été", [n, 1, n + 5, 6]), ("cat", [1, 2, 3, 9])][: 1 + (n % 7 == 0)]
+    ]
+    names = [truth.classes.names[label] for label in truth.labels.tolist()]
+    assert list(zip(truth.image.tolist(), names, truth.boxes.tolist(), strict=True)) == expected
+    assert truth.images.ids == [*map(str, range(3000)), "last>"] and "429 points" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('xtl="2900"', 'xtl="many"', "line 2902: <box> lacks a value"),
+        ('xtl="2900"', "xtl=2900", "not valid XML.*line 2902"),
+        ('label="été" xtl="2900"', 'xtl="2900"', "a shape has no label"),
+        ("</annotations>", "", "not valid XML.*line 3002"),
+    ],
+)
+def test_a_fault_late_in_a_cvat_file_is_named(old, new, message, tmp_path):
+    (path := tmp_path / "annotations.xml").write_text(long_cvat().replace(old, new), "latin-1")
+    with pytest.raises(InputError, match=message):
+        d2r.read_truth(path)
 
 
 @pytest.mark.parametrize(
