@@ -15,7 +15,6 @@ from torch import Tensor
 from d2r.errors import InputError
 from d2r.fusion.static import StaticFuser, class_indices
 from d2r.io.atomic import replacing, require_replaceable
-from d2r.pipeline.pool import Pool
 from d2r.pipeline.stage import forward_through
 
 try:
@@ -73,20 +72,22 @@ class _OneImage(StaticFuser):
     def forward(  # type: ignore[override]
         self, boxes: Tensor, scores: Tensor, labels: Tensor, source: Tensor, size: Tensor, present: Tensor
     ) -> tuple[Tensor, ...]:
-        columns = boxes, scores, labels, source
-        rows = [torch.cat([c.new_full((_PADDING, *c.shape[1:]), -1), c]) for c in columns]
-        *fused, index = super().forward(*(column.unsqueeze(0) for column in (*rows, size, present)))
-        kept = (index[0] >= 0).nonzero()[:, 0]
-        return tuple(column[0].index_select(0, kept) for column in (*fused, index - _PADDING))
-
-    def run(self, pool: Pool) -> Pool:
-        """The floor leaves about half of the boxes, and so a quarter of the dense search."""
+        boxes, scores, labels, source = (
+            torch.cat([column.new_full((_PADDING, *column.shape[1:]), -1), column])
+            for column in (boxes, scores, labels, source)
+        )
+        pool, labels = self.pool(boxes, scores, labels, source, present.unsqueeze(0), size.unsqueeze(0))
         *before, network = self.stages
         pool = forward_through(before, pool)
         assert pool.real is not None
-        rows = (pool.real | (pool.origin < _PADDING)).nonzero()[:, 0]
+        # The floor leaves about half of the boxes, and so a quarter of the dense search.
+        rows = (pool.real | (pool.origin < _PADDING)).nonzero().view(-1)
         torch._check(rows.shape[0] >= _PADDING)
-        return network(pool.take(rows))
+        pool = network(pool.take(rows).with_(image=torch.zeros_like(rows)))
+        kept = pool.real & pool.candidate
+        scores, order = torch.where(kept, pool.scores, -1).topk(kept.sum().item())  # ONNX's is stable
+        rows = rows.index_select(0, order)
+        return pool.clipped().index_select(0, order), scores, labels.index_select(0, rows), rows - _PADDING
 
 
 @contextmanager

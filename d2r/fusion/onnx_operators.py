@@ -13,9 +13,24 @@ op: Any = onnxscript.opset18
 OPSET = op.version
 
 
-def _stable_sort(self: Any, stable: bool = True, dim: int = -1, descending: bool = False) -> Any:
-    """Along the last axis. ONNX defines TopK as stable."""
-    return op.TopK(self, op.Shape(self, start=-1), axis=-1, largest=descending, sorted=True)
+def _index_select(self: Any, dim: int, index: Any) -> Any:
+    """Along the last axis, Gather copies each number with a call of its own."""
+    if dim in (1, -1) and len(self.shape) == 2 and isinstance(planes := self.shape[0], int) and planes > 1:
+        return op.GatherElements(self, op.Expand(index, [planes, 1]), axis=1)
+    return op.Gather(self, index, axis=dim)
+
+
+def _lerp(self: Any, end: Any, weight: Any) -> Any:
+    return op.Add(self, op.Mul(weight, op.Sub(end, self)))
+
+
+def _softplus(self: Any) -> Any:
+    return op.Softplus(self)
+
+
+def _threshold(self: Any, threshold: float, value: float) -> Any:
+    assert value == 0
+    return op.ThresholdedRelu(self, alpha=threshold)
 
 
 def _stack(tensors: Sequence[Any], dim: int = 0) -> Any:
@@ -42,7 +57,10 @@ def _for_reshape(shape: Sequence[Any]) -> list[int] | None:
 
 aten = torch.ops.aten
 TRANSLATIONS: dict[Any, Any] = {
-    aten.sort.stable: _stable_sort,
+    aten.index_select.default: _index_select,
+    aten.lerp.Tensor: _lerp,
+    aten.softplus.default: _softplus,
     aten.stack.default: _stack,
+    aten.threshold.default: _threshold,
     aten.unbind.int: _unbind,
 }

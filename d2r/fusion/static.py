@@ -91,56 +91,67 @@ class StaticFuser(nn.Module):
             image_sizes: (B, 2) heights and widths; 0 is unknown.
             present: (B, S) bool, false for a detector that was not run.
         """
-        (images, rows, width), device = boxes.shape, boxes.device
-        boxes, scores = boxes.float(), scores.float()
-        real, source = source >= 0, source.clamp(min=0)
-        indices, labels, classes = self._classes(labels, source)
-        finite = (boxes.sum(2) + scores).abs() < torch.inf
-        real = real & finite & self.geometry.valid(boxes) & (indices != LEFT_OUT)
-        boxes = torch.where(real.unsqueeze(2), boxes, torch.arange(width, device=device))  # any valid box
-        image, row = torch.meshgrid(
-            *(torch.arange(size, device=device) for size in (images, rows)), indexing="ij"
-        )
-        pool = Pool(
-            self.geometry.canonical(boxes.flatten(0, 1)),
-            scores.flatten(),
-            indices.clamp(min=0).flatten(),
-            image.flatten(),
-            source.flatten(),
-            row.flatten(),
-            classes,
-            self.candidates.new_ones(images, len(self.candidates)) if present is None else present,
-            image_sizes,
-            None if self.all_candidates else self.candidates.index_select(0, source.flatten()),
-            geometry=self.geometry,
-            real=real.flatten(),
-        )
-        with without_autocast(device):
-            pool = self.run(pool)
-        boxes = pool.boxes
-        if image_sizes is not None:
-            boxes = self.geometry.clip(boxes, image_sizes.index_select(0, pool.image))
+        images, _, width = boxes.shape
+        present = self.candidates.new_ones(images, len(self.candidates)) if present is None else present
+        boxes, scores, labels, source = (column.flatten(0, 1) for column in (boxes, scores, labels, source))
+        pool, labels = self.pool(boxes, scores, labels, source, present, image_sizes)
+        with without_autocast(boxes.device):
+            pool = forward_through(self.stages, pool)
         assert pool.real is not None and pool.candidate is not None
         scores = torch.where(pool.real & pool.candidate, pool.scores, -1).view(images, -1)
         scores, order = scores.sort(descending=True, stable=True)
-        boxes = boxes.view(images, -1, width).gather(1, order.unsqueeze(2).expand(-1, -1, width))
-        index = pool.origin.view(images, -1).gather(1, order)
-        return Padded(boxes, scores.relu(), labels.gather(1, index), torch.where(scores < 0, -1, index))
+        boxes = pool.clipped().view(images, -1, width).gather(1, order.unsqueeze(2).expand(-1, -1, width))
+        labels = labels.view(images, -1).gather(1, order)
+        return Padded(boxes, scores.relu(), labels, torch.where(scores < 0, -1, order))
 
-    def run(self, pool: Pool) -> Pool:
-        return forward_through(self.stages, pool)
+    def pool(
+        self,
+        boxes: Tensor,
+        scores: Tensor,
+        ids: Tensor,
+        source: Tensor,
+        present: Tensor,
+        sizes: Tensor | None,
+    ) -> tuple[Pool, Tensor]:
+        """The B * N rows as a padded pool, and their output labels."""
+        boxes, scores, row = boxes.float(), scores.float(), torch.arange(ids.shape[0], device=ids.device)
+        images, real, source = present.shape[0], source >= 0, source.clamp(min=0)
+        indices, labels, classes = self._classes(ids, source, images)
+        finite = (boxes.sum(1) + scores).abs() < torch.inf
+        real = real & finite & self.geometry.valid(boxes) & (indices != LEFT_OUT)
+        boxes = torch.where(
+            real.unsqueeze(1), boxes, torch.arange(boxes.shape[1], device=ids.device)
+        )  # any valid box
+        pool = Pool(
+            self.geometry.canonical(boxes),
+            scores,
+            indices.clamp(min=0),
+            row // (ids.shape[0] // images),
+            source,
+            row,
+            classes,
+            present,
+            sizes,
+            None if self.all_candidates else self.candidates.index_select(0, source),
+            geometry=self.geometry,
+            real=real,
+        )
+        return pool, labels
 
-    def _classes(self, ids: Tensor, source: Tensor) -> tuple[Tensor, Tensor, int]:
-        """(B, N) class indices and output labels, and a bound on the indices."""
+    def _classes(self, ids: Tensor, source: Tensor, images: int) -> tuple[Tensor, Tensor, int]:
+        """(B * N,) class indices and output labels, and a bound on the indices."""
         (sources, columns), known = self.indices.shape, len(self.labels) - 1
-        indices = self.indices[source, (ids - self.below).clamp(0, columns - 1)]
-        labels = self.labels[indices.clamp(min=0)]
+        place = source * columns + (ids - self.below).clamp(0, columns - 1)
+        indices = self.indices.view(-1).index_select(0, place)
+        labels = self.labels.index_select(0, indices.clamp(min=0))
         if self.listed:
             return indices, labels, known
-        new = torch.where(indices == _NEW, ids + self.offsets[source], -2 - (source + sources * ids))
+        shifted = ids + self.offsets.index_select(0, source)
+        new = torch.where(indices == _NEW, shifted, -2 - (source + sources * ids))
         labels = torch.where(indices < LEFT_OUT, new, labels)
-        first_alike = (labels.unsqueeze(2) == labels.unsqueeze(1)).float().argmax(2)
-        return torch.where(indices < LEFT_OUT, known + first_alike, indices), labels, known + ids.shape[1]
+        alike = labels.view(images, -1, 1) == labels.view(images, 1, -1)
+        first_alike = alike.float().argmax(2).view(-1)
+        return torch.where(indices < LEFT_OUT, known + first_alike, indices), labels, known + alike.shape[1]
 
 
 def class_indices(source: Source, layout: Layout) -> dict[int, int]:

@@ -111,6 +111,12 @@ class Pool:
             else (self.labels, classes)
         )
 
+    def clipped(self) -> Tensor:
+        """(N, D) the boxes, inside their images where the sizes are known."""
+        if self.sizes is None:
+            return self.boxes
+        return self.geometry.clip(self.boxes, self.sizes.index_select(0, self.image))
+
     def candidates(self) -> "Pool":
         """Without the boxes that are only context."""
         return self if self.candidate is None else self.with_(candidate=None).take(self.candidate)

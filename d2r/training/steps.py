@@ -69,6 +69,4 @@ def predict(stages: Sequence[Stage], pool: Pool) -> Pool:
     """The boxes that a fuser which ends in these stages puts out."""
     with torch.autocast(pool.boxes.device.type, enabled=False):
         pool = run_stages(stages, pool).candidates() if len(pool) else pool
-    if pool.sizes is None:
-        return pool
-    return pool.with_(boxes=pool.geometry.clip(pool.boxes, pool.sizes[pool.image]))
+    return pool.with_(boxes=pool.clipped())

@@ -203,7 +203,7 @@ class Network(nn.Module):
         # 2. One layer, shared by all slots, reads each pair. All of these are (K, N).
         offsets, iou = compare(coordinates)
         their_source = of_neighbours(source)
-        same_class = torch.where(of_neighbours(boxes.labels) == boxes.labels, found, 0)
+        same_class = (of_neighbours(boxes.labels) == boxes.labels) * found
         other_class, other_detector = found - same_class, (their_source != source).type_as(mask)
         better = ((their_input > boxes.scores) | ((their_input == boxes.scores) & (index < row))) * same_class
         support = iou * their_score

@@ -70,7 +70,7 @@ def dense_search(pool: Pool) -> tuple[Tensor, Tensor]:
     better = earlier.add_((scores - scores.mT).sign_(), alpha=2).clamp_(0, 1)
     same_class = (labels - labels.mT).eq_(0)
     strength = _strength(iou, scores, same_class, better)
-    of_detector = (source - torch.arange(detectors, device=row.device).view(-1, 1, 1, 1)).eq_(0)
+    of_detector = (source == torch.arange(detectors, device=row.device).view(-1, 1, 1, 1)).type_as(scores)
     strongest = (strength * of_detector).max(3), strength.mul_(1 - same_class)[None].max(3)
     strength, other = map(torch.cat, zip(*strongest, strict=True))
     return strength.flatten(1), torch.where(strength > 0, other + row[:, :1], row).flatten(1)

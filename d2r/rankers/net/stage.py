@@ -162,8 +162,7 @@ class NeighbourNet(Stage, part="neighbour-net"):
         if not len(pool):
             return pool, None
         fused = self._run(pool)
-        boxes = fused.boxes if pool.sizes is None else pool.geometry.clip(fused.boxes, pool.sizes[pool.image])
-        pool = pool.with_(boxes=boxes, features=None)
+        pool = pool.with_(boxes=pool.with_(boxes=fused.boxes).clipped(), features=None)
         votes = fused.votes.detach() if pool.candidate is None else fused.votes.detach()[pool.candidate]
         loss = placement_loss(pool.candidates(), votes, votes.new_tensor(self.asked))
         kept = _kept(pool, fused).nonzero()[:, 0]
