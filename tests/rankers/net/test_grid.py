@@ -1,5 +1,4 @@
 import re
-from copy import deepcopy
 from dataclasses import replace
 
 import pytest
@@ -7,6 +6,7 @@ import torch
 from torch.testing import assert_close
 
 import d2r
+from d2r.fusion.description import restore
 from d2r.geometry import ALIGNED, ROTATED, SEGMENT
 from d2r.rankers.net.grid import Grid
 
@@ -72,9 +72,9 @@ def test_a_fit_gains_by_the_grid_of_its_labels_and_saves_it(coarse, tmp_path):
 
 
 def test_a_state_without_a_grid_or_a_recalibration_has_neither(coarse):
-    fuser = deepcopy(coarse[0])
-    state = fuser.state_dict()
-    fuser.load_state_dict({key: state[key] for key in state if not re.search("grid|recalibration", key)})
+    state = coarse[0].state_dict()
+    state = {key: state[key] for key in state if not re.search("grid|recalibration", key)}
+    fuser = restore(d2r.Fuser, coarse[0].describe(), state)
     assert fuser.stages[-1].grid.step == 0 and (fuser.stages[-1].recalibration.slopes == 1).all()
 
 
