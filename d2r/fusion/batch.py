@@ -90,9 +90,9 @@ class Batch:
         """What messages call each image."""
         return range(self.count) if self.images is None else self.images.ids
 
-    def chunks(self, threads: int = 1) -> Iterator[tuple[int, Pool]]:
-        """The first image and the ``rows`` of each run of images, of which all threads get equally many."""
-        count = threads * max(round(self.boxes / rows_per_run(self.device, len(self.inputs)) / threads), 1)
+    def chunks(self) -> Iterator[tuple[int, Pool]]:
+        """The first image and the ``rows`` of each run of images, so that few are copied at a time."""
+        count = round(self.boxes / rows_per_run(self.device, len(self.inputs)))
         for run in image_runs(self._boxes_an_image(), count) if count > 1 else [range(self.count)]:
             yield run.start, self.rows(run)
 

@@ -22,7 +22,7 @@ from d2r.evaluation.protocol import Protocol
 from d2r.fusion import dropped, file
 from d2r.fusion.batch import Batch
 from d2r.fusion.description import describe, restore
-from d2r.fusion.intake import Chunk, Intake, Mode
+from d2r.fusion.intake import BOXES_A_THREAD, Chunk, Intake, Mode
 from d2r.fusion.operating_points import OperatingPoint, OperatingPoints, probability_at, reaches
 from d2r.fusion.output import as_given
 from d2r.fusion.selection import MinScore, Selection
@@ -39,8 +39,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
 log = logging.getLogger("d2r")
-
-_BOXES_A_THREAD = 8192  # with fewer it would mostly wait for the GIL
 
 
 class Fuser(nn.Module):
@@ -128,7 +126,7 @@ class Fuser(nn.Module):
         tracked = self._may_need_gradients(batch)
         # Other stages may be a user's own, and a GPU's stream belongs to the calling thread.
         shared_out = self._is_general and not tracked and batch.held_on.type == "cpu"
-        threads = threads_for(batch.boxes // _BOXES_A_THREAD) if shared_out else 1
+        threads = threads_for(min(batch.boxes // BOXES_A_THREAD, batch.count)) if shared_out else 1
         # Inference mode makes every operator call cheaper.
         mode = nullcontext if tracked else torch.inference_mode
         fuse = partial(self._fuse, intake, selection, iou, refine, mode)

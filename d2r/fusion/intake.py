@@ -24,6 +24,7 @@ from d2r.pipeline.layout import Source
 from d2r.pipeline.pool import Pool
 
 MAX_BOXES_AN_IMAGE = 1_000_000
+BOXES_A_THREAD = 16_384  # with fewer it would mostly wait for the GIL
 _PROBABILITIES = (-0.05, 1.5)  # rounding and sums of scores overshoot a little
 _FEW_OUTSIDE, _FEW_INVERTED = 0.05, 0.25  # shares of stray boxes that a sound detector stays under
 
@@ -32,7 +33,7 @@ Mode = Callable[[], AbstractContextManager[object]]
 
 
 class Chunk(NamedTuple):
-    """The rows of the images from ``first`` on, the pool of the usable ones, and the classes up to there."""
+    """The ``pool`` of the images from ``first`` on, the ``rows`` it came from, and the classes so far."""
 
     first: int
     rows: Pool
@@ -64,11 +65,16 @@ class Intake:
         self.catalogue = catalogue.meet(list(zip(self.of_input, batch.classes, strict=True)))
 
     def chunks(self, threads: int, mode: Mode) -> Iterator[Chunk]:
-        """In order, since a chunk can add classes. ``mode`` is for autograd."""
-        for first, rows in self.batch.chunks(threads):
+        """In order, since a chunk can add classes. ``mode`` is for autograd.
+
+        A chunk is divided among the threads only after its checks, which need many images.
+        """
+        for first, rows in self.batch.chunks():
             with mode():
                 pool = self.pool(rows, first)
-            yield Chunk(first, rows, pool, self.catalogue)
+                parts = list(pool.chunks(max(math.ceil(len(pool) / threads), BOXES_A_THREAD)))
+            for start, part in parts:
+                yield Chunk(first + start, rows, part, self.catalogue)
 
     def pool(self, rows: Pool, first: int = 0) -> Pool:
         """The usable ones of ``batch.rows``, from image ``first`` on. ``origin`` points into those."""
@@ -194,7 +200,7 @@ class Intake:
                     dropped.note(dropped.INVERTED, names, inverted[inverted == at])
 
     def _count_outside(self, pool: Pool, sizes: Tensor) -> None:
-        height, width = sizes.masked_fill(sizes == 0, torch.inf).index_select(0, pool.image).unbind(1)
+        height, width = sizes.masked_fill(sizes <= 0, torch.inf).index_select(0, pool.image).unbind(1)
         outside = (pool.boxes[:, 0] > width) | (pool.boxes[:, 1] > height)
         if int(outside.sum()) > _FEW_OUTSIDE * len(pool):
             dropped.note(dropped.OUTSIDE, [own.name for own in self.sources], pool.source[outside])

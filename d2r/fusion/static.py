@@ -92,7 +92,11 @@ class StaticFuser(nn.Module):
             present: (B, S) bool, false for a detector that was not run.
         """
         images, _, width = boxes.shape
-        present = self.candidates.new_ones(images, len(self.candidates)) if present is None else present
+        present = (
+            self.candidates.new_ones(images, len(self.candidates))
+            if present is None
+            else present.expand(images, -1)
+        )
         boxes, scores, labels, source = (column.flatten(0, 1) for column in (boxes, scores, labels, source))
         pool, labels = self.pool(boxes, scores, labels, source, present, image_sizes)
         with without_autocast(boxes.device):

@@ -6,11 +6,13 @@ parts keep every core busy, since operators release the GIL.
 
 import os
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from contextvars import copy_context
 from functools import cache
-from threading import Event, Lock, main_thread
-from typing import TypeVar
+from itertools import islice
+from threading import Lock
+from typing import Generic, TypeVar
 
 import torch
 
@@ -22,9 +24,7 @@ _MOST_THREADS = 8  # each holds a part in memory
 
 def threads_for(parts: int) -> int:
     """Up to ``torch.get_num_threads()``."""
-    if parts < 2 or not main_thread().is_alive():  # once it has ended, executors take no work
-        return 1
-    return min(parts, torch.get_num_threads(), _MOST_THREADS)
+    return min(parts, torch.get_num_threads(), _MOST_THREADS) if parts > 1 else 1
 
 
 def on_threads(work: Callable[[Part], Done], parts: Iterable[Part], threads: int) -> list[Done]:
@@ -32,31 +32,42 @@ def on_threads(work: Callable[[Part], Done], parts: Iterable[Part], threads: int
 
     The calling thread only waits: after each of its operators, torch's own threads would spin on the cores.
     """
-    if threads == 1:
+    running: list[Future[None]] = []
+    if threads > 1:
+        job = _Job(work, parts)
+        with suppress(RuntimeError):  # once Python has begun to exit, executors take no work
+            for worker in _workers(os.getpid())[:threads]:
+                running.append(worker.submit(copy_context().run, job.take_parts))
+    if not running:
         return list(map(work, parts))
-    numbered, turn, stop = enumerate(parts), Lock(), Event()
-    done: dict[int, Done] = {}
-
-    def take_parts() -> None:
-        try:
-            while not stop.is_set():
-                with turn:
-                    taken = next(numbered, None)
-                if taken is None:
-                    break
-                done[taken[0]] = work(taken[1])
-        finally:
-            stop.set()
-
-    workers = _workers(os.getpid())
-    running = [workers[at].submit(copy_context().run, take_parts) for at in range(threads)]
     try:
         wait(running)
     finally:
-        stop.set()  # on Ctrl-C
-    for future in running:
-        future.result()
-    return [done[at] for at in range(len(done))]
+        job.stopped = True  # on Ctrl-C
+    if job.errors:
+        raise job.errors[min(job.errors)]
+    return [job.done[number] for number in range(len(job.done))]
+
+
+class _Job(Generic[Part, Done]):
+    """Results and errors by the number of their part, so that neither depends on the threads' timing."""
+
+    def __init__(self, work: Callable[[Part], Done], parts: Iterable[Part]) -> None:
+        self.work, self.parts, self.taken, self.turn, self.stopped = work, iter(parts), 0, Lock(), False
+        self.done: dict[int, Done] = {}
+        self.errors: dict[int, BaseException] = {}
+
+    def take_parts(self) -> None:
+        while not (self.stopped or self.errors):
+            try:
+                with self.turn:
+                    number, self.taken = self.taken, self.taken + 1
+                    part = list(islice(self.parts, 1))
+                if not part:
+                    return
+                self.done[number] = self.work(part.pop())
+            except BaseException as error:
+                self.errors[number] = error
 
 
 @cache

@@ -88,7 +88,7 @@ class Pool:
         return self.labels + self.classes * self.image
 
     def with_(self, **changes: Any) -> "Pool":
-        return Pool(**{**self.__dict__, **changes})
+        return replace(self, **changes)
 
     def take(self, rows: Tensor) -> "Pool":
         """The boxes at (K,) rows, which must keep the images in order, or under an (N,) mask."""

@@ -160,6 +160,12 @@ def test_a_row_with_a_nan_or_no_area_is_padding(fuser):
     torch.testing.assert_close(fuser.static()(boxes, scores, labels, source), without)
 
 
+def test_one_row_of_present_stands_for_all_images(fuser):
+    inputs, present = padded(images(3)), torch.tensor([[True, False, True]])
+    one, each = (fuser.static()(*inputs, present=own) for own in (present, present.repeat(3, 1)))
+    assert all(map(torch.equal, one, each))
+
+
 def test_torch_exports_and_compiles_it_whole(fuser):
     batch = images(3)
     program = torch.export.export(fuser.static(), tuple(padded(batch)))

@@ -27,7 +27,8 @@ def shared_out(monkeypatch):
 
     def start():
         torch.set_num_threads(3)
-        monkeypatch.setattr("d2r.fusion.fuser._BOXES_A_THREAD", 8)
+        for module in ("fuser", "intake"):
+            monkeypatch.setattr(f"d2r.fusion.{module}.BOXES_A_THREAD", 8)
         monkeypatch.setattr(d2r.Fuser, "_run", watched)
         return seen
 
@@ -47,13 +48,14 @@ def test_threads_change_nothing_and_log_once(fitted, results, shared_out, caplog
     assert caplog.messages == [f"{dropped.UNLISTED}: keen 6"] * 2
 
 
-def test_classes_that_first_appear_in_later_chunks_keep_their_labels(results, shared_out):
+def test_classes_that_first_appear_in_later_chunks_keep_their_labels(results, shared_out, monkeypatch):
     for own in results.values():
         for image, result in enumerate(own):
             result.update(labels=result["labels"] + 10 * image, scores=result["scores"].sigmoid())
     general = d2r.Fuser.general(results)
     alone = general(results, min_score={None: 0.1})
     shared_out()
+    monkeypatch.setattr("d2r.fusion.batch.rows_per_run", lambda *_: 40)
     assert_close(general(results, min_score={None: 0.1}), alone, **CLOSE)
 
 
@@ -72,6 +74,36 @@ def test_gradients_stay_on_the_calling_thread(fitted, results, shared_out):
     seen, scores = shared_out(), results["keen"][4]["scores"].requires_grad_()
     fitted(results)[4]["scores"].sum().backward()
     assert scores.grad.any() and seen == {threading.main_thread()}
+
+
+def test_another_numbering_is_refused_as_on_one_thread(shared_out):
+    found = {name: table.to_list() for name, table in d2r.simulate(40, seed=2)[0].items()}
+    for name, own in found.items():
+        labels = [(result["labels"] + (name == "keen")) % 5 for result in own]
+        found[name] = [
+            {"boxes": result["boxes"], "scores": result["scores"].sigmoid(), "labels": label}
+            for result, label in zip(own, labels, strict=True)
+        ]
+    shared_out()
+    with pytest.raises(InputError, match="another numbering"):
+        d2r.Fuser.general(found)(found)
+
+
+def test_the_earliest_part_gives_the_error():
+    second_failed = threading.Event()
+
+    def fail(part):
+        second_failed.set() if part else second_failed.wait(60)
+        raise KeyError(part)
+
+    with pytest.raises(KeyError, match="0"):
+        cores.on_threads(fail, range(4), 2)
+
+
+def test_one_image_keeps_torchs_threads(fitted, results, shared_out):
+    seen = shared_out()
+    fitted({name: own[:1] for name, own in results.items()})
+    assert seen == {threading.main_thread()}
 
 
 def test_one_torch_thread_means_no_others(fitted, results, shared_out):
@@ -101,13 +133,12 @@ def test_a_forked_process_gets_its_own_threads():
     assert child.exitcode == 0
 
 
-def test_a_thread_can_fuse_after_the_main_one_has_ended():
+def test_work_is_done_while_python_exits():
     script = """
-import threading, torch, d2r
-torch.set_num_threads(2)
-found = d2r.simulate(1000)[0]
-fuser = d2r.fit(found, progress=False)
-count = len(fuser(found))
-threading.Thread(target=lambda: threading.main_thread().join() or print(len(fuser(found)) == count)).start()
+import time
+from concurrent.futures import ThreadPoolExecutor
+from d2r.ops.cores import on_threads
+on_threads(abs, [-1, -2], 2)
+ThreadPoolExecutor(1).submit(lambda: time.sleep(0.5) or print(on_threads(abs, [-1, -2], 2)))
 """
-    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "True\n"
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "[1, 2]\n"

@@ -28,7 +28,7 @@ def read(request: Request) -> Rows:
     pieces = xml.read_in_pieces(path, "image", partial(_read_piece, path))
     for piece, _ in pieces:
         drawings.extend(piece)
-    listed = pieces[0][1]
+    listed = list(dict.fromkeys(name for _, names in pieces for name in names))
     if not (files := drawings.ids):
         raise InputError(f"{path}: has no <image>; export the annotations as 'CVAT for images'")
     if repeated := [file for file, count in Counter(files).items() if count > 1]:

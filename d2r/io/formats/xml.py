@@ -59,9 +59,8 @@ def read_in_pieces(file: Path, tag: str, read: Callable[[etree._Element, LineOf]
     with _naming_faults(file):
         try:
             return on_threads(read_piece, pairwise(cuts), threads_for(len(cuts) - 1))
-        except etree.XMLSyntaxError:
-            etree.fromstring(content, new_parser())  # so that the message has the file's own line numbers
-            raise
+        except etree.XMLSyntaxError:  # the elements are no siblings, or a message needs the file's own lines
+            return [read_piece((cuts[0], cuts[-1]))]
 
 
 def _cuts(content: bytes, tag: str) -> list[int]:

@@ -109,6 +109,17 @@ def test_a_long_cvat_file_is_read_in_pieces_as_one(tmp_path, caplog):
     assert truth.images.ids == [*map(str, range(3000)), "last>"] and "429 points" in caplog.text
 
 
+@pytest.mark.parametrize("first", ["", "<meta><image>cover.jpg</image></meta>"])
+def test_a_long_cvat_file_may_have_more_than_images(first, tmp_path):
+    late = '<meta><labels><label><name>dog</name></label></labels></meta><image name="2500.jpg"'
+    text = (
+        long_cvat().replace("<annotations>", f"<annotations>{first}").replace('<image name="2500.jpg"', late)
+    )
+    (path := tmp_path / "annotations.xml").write_text(text, "latin-1")
+    truth = d2r.read_truth(path)
+    assert len(truth) == 3429 and "dog" in truth.classes.names.values()
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
