@@ -72,7 +72,9 @@ class Intake:
         for first, rows in self.batch.chunks():
             with mode():
                 pool = self.pool(rows, first)
-                parts = list(pool.chunks(max(math.ceil(len(pool) / threads), BOXES_A_THREAD)))
+                size = max(math.ceil(len(pool) / threads), BOXES_A_THREAD)
+                turned = threads > 1 and not pool.geometry.fills_bounds  # their IoU takes twice the memory
+                parts = list(pool.chunks(size // 2 if turned else size))
             for start, part in parts:
                 yield Chunk(first + start, rows, part, self.catalogue)
 

@@ -63,7 +63,7 @@ def overlaps(
         yield from _all_pairs(boxes, group, above, geometry)
         return
     boxes = boxes.index_select(0, rows)
-    heights = None if geometry.fills_bounds else bounds[:, 1::2].index_select(0, rows).T.contiguous()
+    heights = None if geometry.fills_bounds else _gather(bounds.T[1::2], rows)
     measure = _measurer(boxes, boxes, above, geometry)
     for first, second in _blocks(torch.arange(1, len(rows) + 1, device=rows.device), count):
         if heights is not None:  # their exact IoU costs twenty times this test
