@@ -1,7 +1,7 @@
 """The boxes of all sources on some images, as they pass from stage to stage."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -72,7 +72,7 @@ class Pool:
     pixels: Sequence[Tensor | Path] | None = None
     proposals: "Pool | None" = None
     truth: GroundTruth | None = None
-    geometry: Geometry = ALIGNED
+    geometry: Geometry = field(default_factory=lambda: ALIGNED)  # torch 2.11 cannot compile a plain default
     real: Tensor | None = None
 
     def __len__(self) -> int:
