@@ -43,6 +43,21 @@ def test_every_method_fuses_and_is_saved_with_its_shape(shape, method, tmp_path)
 
 
 @OTHER_SHAPES
+def test_a_batch_gives_the_scores_and_gradients_of_its_images_alone(shape):
+    lists = {name: table.to_list()[:3] for name, table in simulate(shape, seed=1)[0].items()}
+    results = [result for own in lists.values() for result in own]
+    for result in results:
+        result["boxes"] = result["boxes"].clone().requires_grad_()
+    boxes = [result["boxes"] for result in results]
+    alone = [fitted(shape)({name: own[at : at + 1] for name, own in lists.items()})[0] for at in range(3)]
+    alone, together = (torch.cat([r["scores"] for r in fused]) for fused in (alone, fitted(shape)(lists)))
+    assert_close(together, alone, atol=1e-5, rtol=0)
+    expected = torch.autograd.grad(alone.sum(), boxes)
+    assert any(gradient.any() for gradient in expected)
+    assert_close(torch.autograd.grad(together.sum(), boxes), expected, atol=1e-3, rtol=1e-3)
+
+
+@OTHER_SHAPES
 def test_arrays_fuse_like_tables_and_beat_the_best_detector_without_labels(shape):
     found, truth = simulate(shape)
     arrays = {

@@ -4,7 +4,7 @@ A library is one file with ``accepts(result)`` and ``fields(result)``, and one e
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
-from itertools import chain
+from itertools import chain, compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -98,10 +98,12 @@ def _join(
         parts = [[result[name] for result in results] for name in _MAIN]
         if set(map(type, parts[0])) != {Tensor}:  # a subclass may have another box format
             return None
-        boxes, scores, labels = torch.cat(parts[0]), torch.cat(parts[1]), torch.cat(parts[2])
+        values, scored, labelled = (list(map(Tensor.numel, column)) for column in parts)
+        boxes = torch.cat(parts[0])
+        # One empty vector among its inputs makes torch.cat three times slower.
+        scores, labels = (torch.cat(list(compress(column, scored)) or column) for column in parts[1:])
     except (KeyError, TypeError, ValueError, RuntimeError):
         return None
-    values, scored, labelled = (list(map(Tensor.numel, column)) for column in parts)
     if boxes.shape[1:] != (width,) or scores.ndim != 1 or labels.ndim != 1 or labels.is_floating_point():
         return None
     if scored != labelled or values != [width * count for count in scored]:

@@ -164,7 +164,7 @@ class Network(nn.Module):
             scene, features: (.., N) inputs of the adapter.
         """
         vote_iou, box_iou, power, rival_weight, robustness, duplicate_iou, penalty, slope = self.rule.unbind()
-        index, mask = neighbours
+        index, mask, filled = neighbours
         source, (slots, size), found = boxes.source, index.shape, mask.sign()
         flat_index, row = index.view(-1), torch.arange(size, device=index.device)
 
@@ -174,6 +174,13 @@ class Network(nn.Module):
 
         def compare(coordinates: Tensor) -> tuple[Tensor, Tensor]:
             """(D, N) -> the neighbours' (D, K, N) offsets and (K, N) IoU."""
+            if filled is not None:  # an empty slot holds the box itself, and gets 0 either way
+                own, theirs = (
+                    coordinates.index_select(1, at).T for at in (filled % size, flat_index[filled])
+                )
+                pairs = torch.cat([geometry.encode(theirs, own).T, geometry.iou(theirs, own)[None]])
+                pairs = mask.new_zeros(len(pairs), slots * size).index_copy_(1, filled, pairs.type_as(mask))
+                return pairs[:-1].view(-1, slots, size), pairs[-1].view(slots, size)
             own, theirs = coordinates.T, of_neighbours(coordinates).permute(1, 2, 0)
             offsets, area = geometry.encode(theirs, own).permute(2, 0, 1), geometry.area(own)
             iou = geometry.iou(theirs, own, of_neighbours(area) + area)

@@ -34,10 +34,12 @@ class Neighbours(NamedTuple):
         rows: (K, N); the box's own where the slot is empty.
         mask: (K, N) 0 where the slot is empty, else 1. Past ``MAX_DETECTORS`` only the strongest detectors
             get a slot, and the mask is over 1 as far as they stand for the others.
+        filled: (P,) flat positions of the slots that are not empty, where it pays to compare only those.
     """
 
     rows: Tensor
     mask: Tensor
+    filled: Tensor | None
 
 
 def find_neighbours(pool: Pool) -> Neighbours:
@@ -50,7 +52,8 @@ def find_neighbours(pool: Pool) -> Neighbours:
         slots = torch.cat([slots, torch.full_like(slots[:1], len(strength) - 1)])
         mask = mask.gather(0, slots) * (strength[:-1].sum(0) / best.sum(0).clamp_min(1e-30))
         index = index.gather(0, slots)
-    return Neighbours(index, mask.type_as(pool.scores))
+    filled = None if dense or pool.geometry.fills_bounds else mask.view(-1).nonzero().view(-1)
+    return Neighbours(index, mask.type_as(pool.scores), filled)
 
 
 def dense_search(pool: Pool) -> tuple[Tensor, Tensor]:

@@ -27,7 +27,7 @@ def placement(pool: Pool) -> Tensor:
 
     Where is, on an image, its four margins as shares of the image and of itself; elsewhere, its coordinates.
     """
-    log_sides = pool.geometry.sides(pool.boxes).T.log()
+    log_sides = pool.geometry.sides(pool.boxes).T.contiguous().log()
     if not pool.geometry.on_image:
         return torch.cat([pool.boxes.T, log_sides]).type_as(pool.scores)
     low, high = pool.geometry.bounds(pool.boxes).T.contiguous().view(2, 2, -1)

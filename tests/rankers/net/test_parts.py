@@ -34,7 +34,7 @@ def test_neighbours_equal_those_of_a_full_matrix():
         other_class, 0.03, 1 + 7 * ((pool.scores > pool.scores[:, None]) & (overlap > 0.5))
     )
     strength = pool.scores * overlap**3 * (overlap > 0.2) * preference
-    index, mask = find_neighbours(pool)
+    index, mask, _ = find_neighbours(pool)
     for slot, offered in enumerate([*(pool.source == source for source in range(3)), other_class]):
         top, rows = (strength * offered).max(1)
         assert (top > 0).sum() > 50
