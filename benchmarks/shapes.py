@@ -8,7 +8,7 @@ import logging
 import warnings
 from dataclasses import replace
 from functools import partial
-from statistics import fmean
+from statistics import fmean, median
 
 import ensemble_boxes
 import torch
@@ -59,7 +59,7 @@ def with_probabilities(part: Part) -> Part:
     return replace(part, found=scaled)
 
 
-def peer_seconds(part: Part, runs: int) -> float:
+def peer_seconds(part: Part) -> float:
     """The peer gets its input ready-made, and is timed on its calls alone."""
     is_segment = part.truth.geometry.name == "segment"
     peer = ensemble_boxes.weighted_boxes_fusion_1d if is_segment else shapely_wbf.weighted_boxes_fusion
@@ -72,11 +72,11 @@ def peer_seconds(part: Part, runs: int) -> float:
         for results in zip(*(table.to_list() for table in tables), strict=True)
     ]
     with warnings.catch_warnings(action="ignore"):  # about each segment without length
-        return seconds(lambda: [peer(*image) for image in images], runs)
+        return seconds(lambda: [peer(*image) for image in images])
 
 
-def speed(pool: str, runs: int) -> list[str]:
-    """d2r gets lists of boxes, scores and labels, and returns lists."""
+def speed(pool: str, rounds: int) -> list[str]:
+    """d2r gets and returns lists. It takes turns with the peer, since a shared CPU's speed drifts."""
     fitting, testing = load(pool, "fit"), load(pool, "eval")
     testing = replace(testing, found={name: replace(own, extras={}) for name, own in testing.found.items()})
     plain, cpu = with_probabilities(testing), torch.device("cpu")
@@ -86,10 +86,11 @@ def speed(pool: str, runs: int) -> list[str]:
         partial(d2r.fit(testing.found, progress=False), lists),
         partial(fit(fitting), lists),
     ]
-    peer = peer_seconds(plain, min(runs, 3))
-    times = [seconds(call, runs) for call in calls]
-    boxes = sum(map(len, testing.found.values()))
-    return [f"{boxes:,}", duration(peer), *(f"{duration(time)}, {peer / time:.1f} x" for time in times)]
+    timed = [(peer_seconds(plain), *(seconds(call, 3) for call in calls)) for _ in range(rounds)]
+    peer, *ours = zip(*timed, strict=True)
+    ratios = [median(a / b for a, b in zip(peer, own, strict=True)) for own in ours]
+    cells = (f"{duration(median(own))}, {ratio:.1f} times" for own, ratio in zip(ours, ratios, strict=True))
+    return [f"{sum(map(len, testing.found.values())):,}", duration(median(peer)), *cells]
 
 
 def main() -> None:
@@ -97,13 +98,13 @@ def main() -> None:
     parser.add_argument("what", choices=("accuracy", "speed"))
     parser.add_argument("pools", nargs="*", default=list(SHAPED_POOLS))
     parser.add_argument("--seeds", type=int, default=3, help="of the fit with labels")
-    parser.add_argument("--runs", type=int, default=9, help="whose median time counts")
+    parser.add_argument("--rounds", type=int, default=7, help="whose median ratio counts")
     args = parser.parse_args()
     logging.getLogger("d2r").setLevel(logging.ERROR)
     if args.what == "accuracy":
         titles, row = ["best detector", "WBF, defaults", "WBF, tuned"], partial(accuracy, seeds=args.seeds)
     else:
-        titles, row = ["boxes", "plain WBF", "d2r's WBF"], partial(speed, runs=args.runs)
+        titles, row = ["boxes", "plain WBF", "d2r's WBF"], partial(speed, rounds=args.rounds)
     show("pool", *titles, "d2r, no labels", "d2r, all labels")
     show(*["---"] * 6)
     for pool in args.pools:
