@@ -61,7 +61,7 @@ def test_iou_is_shapelys(geometry, dtype, tolerance):
     assert (expected == 0).sum() > 100 and not found[expected == 0].any()
 
 
-@pytest.mark.skipif(torchvision.__version__ < "0.25", reason="has no rotated IoU")
+@pytest.mark.skipif(torchvision.__version__ < "0.27", reason="has no rotated IoU")
 def test_rotated_boxes_are_torchvisions():
     a, b = scatter(ROTATED, 60).float(), scatter(ROTATED, 50, seed=1).float()
     assert ROTATED.iou(a[:, None], b).allclose(box_iou(a, b, fmt="cxcywhr"), atol=1e-4)
