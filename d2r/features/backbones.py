@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import interpolate, normalize
+from torch.nn.functional import interpolate, normalize, pad
 
 from d2r.errors import InputError
 
@@ -120,8 +120,12 @@ def _root_normalised(activations: Tensor) -> Tensor:
 
 
 def _roi_align(grid: Tensor, boxes: Tensor, cells: int, samples: int) -> Tensor:
-    """A (1, C, h, w) map and (N, 4) boxes from 0 to 1 -> (N, C, cells, cells)."""
-    from torchvision.ops import roi_align
+    """A (1, C, h, w) map and (N, 4) boxes from 0 to 1 -> (N, C, cells, cells).
 
-    scaled = boxes * boxes.new_tensor(grid.shape[:1:-1]).repeat(2)
-    return roi_align(grid, [scaled], cells, sampling_ratio=samples, aligned=True)
+    In a fit's deterministic mode on a GPU, ``torchvision.ops.roi_align`` would compile a slow form for the
+    sake of its gradient. The kernel's forward pass is deterministic, and no gradient is needed.
+    """
+    import torchvision  # noqa: F401 (registers the kernel)
+
+    regions = pad(boxes * boxes.new_tensor(grid.shape[:1:-1]).repeat(2), (1, 0))  # all of image 0
+    return torch.ops.torchvision.roi_align(grid, regions, 1.0, cells, cells, samples, True)

@@ -1,5 +1,6 @@
 """Repeatable fits that leave the process's random state and flags alone."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -36,7 +37,10 @@ def repeatable() -> Iterator[None]:
     filling, memory.fill_uninitialized_memory = memory.fill_uninitialized_memory, False
     torch.use_deterministic_algorithms(True, warn_only=True)
     try:
-        yield
+        with warnings.catch_warnings():
+            # torch 2.9 warns of what cuBLAS does on several streams, and a fit uses one.
+            warnings.filterwarnings("ignore", ".*because it uses CuBLAS")
+            yield
     finally:
         torch.use_deterministic_algorithms(False)
         memory.fill_uninitialized_memory = filling

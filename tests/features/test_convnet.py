@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import timm
 import torch
@@ -5,6 +7,7 @@ import torchvision
 
 import d2r
 from d2r.features.convnet import ConvNet, architecture_of
+from d2r.training.seeding import repeatable
 
 
 def test_weights_that_are_missing_or_wrong_are_an_error(tmp_path):
@@ -46,6 +49,16 @@ def test_a_crop_is_described_as_timm_describes_it():
     expected = timm.create_model(f"hf-hub:{name}", pretrained=True, num_classes=0).eval()(crop)
     described = backbone.describe_crops(image, torch.tensor([[50 / 140, 0.2, 114 / 140, 0.84]]))
     torch.testing.assert_close(described.square(), expected / expected.sum(), atol=1e-5, rtol=1e-3)
+
+
+def test_a_fit_on_a_gpu_pools_with_the_kernel(monkeypatch):
+    backbone, boxes = ConvNet("squeezenet1_1", "roi", 96), torch.tensor([[0.1, 0.2, 0.7, 0.9]])
+    (maps,) = backbone.maps([torch.rand(3, 80, 80)])
+    expected = backbone.describe(maps, boxes)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
+    monkeypatch.delattr(sys.modules["torchvision.ops.roi_align"], "_roi_align")  # the form that is compiled
+    with repeatable():
+        assert torch.equal(backbone.describe(maps, boxes), expected)
 
 
 def test_images_of_one_shape_are_a_batch_and_get_their_own_maps():
