@@ -101,6 +101,13 @@ def _is_on_disk(source: Any) -> bool:
 def _fitting(seed: int, device: torch.device) -> Iterator[None]:
     """The same fit whatever the caller's random state and modes."""
     # Without gradients a CPU repeats by itself, and torch takes a second to load the deterministic mode.
-    with seeded(seed, device), nullcontext() if device.type == "cpu" else repeatable():  # noqa: SIM117
-        with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
-            yield
+    order = nullcontext() if device.type == "cpu" else repeatable()
+    with (
+        seeded(seed, device),
+        order,
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast(device.type, enabled=False),
+        torch.autocast("cpu", enabled=False),  # where a fit on a GPU works out its thresholds
+    ):
+        yield
