@@ -13,6 +13,7 @@ from d2r.fusion.fuser import Fuser
 from d2r.fusion.operating_points import POINTS, Z_95, probability_at, reaches
 from d2r.pipeline.pool import Pool
 from d2r.rankers.net.recalibration import Recalibration
+from d2r.rankers.net.stage import NeighbourNet
 
 _MOST_BOXES_AN_OBJECT = 20  # nobody cuts at a precision under 5%
 _KNOT_STRIDE = 15  # a class's share of the boxes changes slowly, so it is kept at few thresholds
@@ -85,7 +86,8 @@ def measure(fuser: Fuser, parts: Sequence[Outcomes], images: int) -> None:
 
 
 def recalibration_of(fuser: Fuser) -> Recalibration | None:
-    return getattr(fuser.stages[-1], "recalibration", None) if fuser.stages else None
+    last = fuser.stages[-1] if fuser.stages else None
+    return last.recalibration if isinstance(last, NeighbourNet) else None
 
 
 def estimate(fuser: Fuser, fused: Pool) -> None:

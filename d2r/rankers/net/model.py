@@ -164,27 +164,8 @@ class Network(nn.Module):
             scene, features: (.., N) inputs of the adapter.
         """
         vote_iou, box_iou, power, rival_weight, robustness, duplicate_iou, penalty, slope = self.rule.unbind()
-        index, mask, filled = neighbours
-        source, (slots, size), found = boxes.source, index.shape, mask.sign()
-        flat_index, row = index.view(-1), torch.arange(size, device=index.device)
-
-        def of_neighbours(values: Tensor) -> Tensor:
-            """(..., N) -> (..., K, N)."""
-            return values.index_select(-1, flat_index).view(*values.shape[:-1], slots, size)
-
-        def compare(coordinates: Tensor) -> tuple[Tensor, Tensor]:
-            """(D, N) -> the neighbours' (D, K, N) offsets and (K, N) IoU."""
-            if filled is not None:  # an empty slot holds the box itself, and gets 0 either way
-                own, theirs = (
-                    coordinates.index_select(1, at).T for at in (filled % size, flat_index[filled])
-                )
-                pairs = torch.cat([geometry.encode(theirs, own).T, geometry.iou(theirs, own)[None]])
-                pairs = mask.new_zeros(len(pairs), slots * size).index_copy_(1, filled, pairs.type_as(mask))
-                return pairs[:-1].view(-1, slots, size), pairs[-1].view(slots, size)
-            own, theirs = coordinates.T, of_neighbours(coordinates).permute(1, 2, 0)
-            offsets, area = geometry.encode(theirs, own).permute(2, 0, 1), geometry.area(own)
-            iou = geometry.iou(theirs, own, of_neighbours(area) + area)
-            return offsets.type_as(mask), iou.type_as(mask) * found
+        mask, found, source = neighbours.mask, neighbours.found, boxes.source
+        (slots, size), device = mask.shape, mask.device
 
         # 1. A detector's traits follow from its statistics, and adjust its scores and boxes.
         traits = self.traits.weight @ statistics  # (TRAITS, S)
@@ -204,15 +185,16 @@ class Network(nn.Module):
         strength = power * (score + 1e-4).log() + box_weight
         sent = torch.stack([boxes.scores, small_logit, score, vote_weight, strength, *embedding])
         their_input, their_logit, their_score, their_vote_weight, their_strength, *their_embedding = (
-            of_neighbours(sent).unbind()
+            neighbours.gather(sent).unbind()
         )
 
         # 2. One layer, shared by all slots, reads each pair. All of these are (K, N).
-        offsets, iou = compare(coordinates)
-        their_source = of_neighbours(source)
-        same_class = (of_neighbours(boxes.labels) == boxes.labels) * found
+        offsets, iou = neighbours.compare(coordinates)
+        their_source = neighbours.gather(source)
+        same_class = (neighbours.gather(boxes.labels) == boxes.labels) * found
         other_class, other_detector = found - same_class, (their_source != source).type_as(mask)
-        better = ((their_input > boxes.scores) | ((their_input == boxes.scores) & (index < row))) * same_class
+        earlier = neighbours.rows < torch.arange(size, device=device)
+        better = ((their_input > boxes.scores) | ((their_input == boxes.scores) & earlier)) * same_class
         support = iou * their_score
         same_support = support * same_class
         larger = (outward.T @ offsets.flatten(1)).view(slots, size).clamp(-2, 2)
@@ -227,7 +209,7 @@ class Network(nn.Module):
             larger,
             *their_embedding,
         ]
-        places = torch.arange(RANKS, device=row.device).unsqueeze(1)
+        places = torch.arange(RANKS, device=device).unsqueeze(1)
         rank = ((better * iou.round()).sum(0) - places).clamp(0, 1)
         company = (voters / vote_weight).clamp(max=MAX_DETECTORS).log()
         own = torch.cat([torch.stack([small_logit, score, company]), rank, own_traits[-EMBEDDING:]])
@@ -248,7 +230,7 @@ class Network(nn.Module):
         weight = weight.addcmul(distance, -4 * robustness)
         if adapter is not None:
             by_coordinate = widened(adapter.coordinate_weights, detectors).index_select(1, source)
-            weight = weight.add_(of_neighbours(by_coordinate)).sub_(by_coordinate.unsqueeze(1))
+            weight = weight.add_(neighbours.gather(by_coordinate)).sub_(by_coordinate.unsqueeze(1))
         weight = weight.clamp(max=20).exp_() * ((12 * (iou - box_iou)).sigmoid() * mask)
         total = weight.sum(1) + 1
         mean, spread = (weight * offsets).sum(1) / total, (weight * distance).sum(1) / total
@@ -270,7 +252,7 @@ class Network(nn.Module):
         gain, growth, messages = self.box_output(silu(self.box(inputs), inplace=True)).split([1, 1, MESSAGES])
         move = mean + rank[0] * (gain * mean + growth * (0.1 * outward))
         if adapter is not None:
-            known = torch.arange(adapter.traits.shape[1], device=row.device).unsqueeze(1)
+            known = torch.arange(adapter.traits.shape[1], device=device).unsqueeze(1)
             by_detector = mask.new_zeros(detectors, size).scatter_add_(0, their_source, same_support)
             specific = [by_detector[: len(known)], (source == known).type_as(mask), scene, features]
             out = adapter.box([inputs, mean, spread, offsets[:, -1] * rival[0], *specific])
@@ -281,10 +263,10 @@ class Network(nn.Module):
         refined = geometry.decode(move.T, coordinates.T)
 
         # 6. A box that has landed on a better one is a duplicate. Scoring cannot move the boxes in training.
-        offsets, iou = compare(refined.T.detach() if self.training else refined.T)
-        covered = iou * (better if boxes.candidate is None else better * of_neighbours(boxes.candidate))
+        offsets, iou = neighbours.compare(refined.T.detach() if self.training else refined.T)
+        covered = iou * (better if boxes.candidate is None else better * neighbours.gather(boxes.candidate))
         top, squared = covered.amax(0), covered.square()
-        their_vote, their_top = of_neighbours(torch.stack([vote, top])).unbind()
+        their_vote, their_top = neighbours.gather(torch.stack([vote, top])).unbind()
         # A soft choice of the neighbour that covers it, so that rounding cannot make scores jump.
         attention = squared.square() * their_score
         attention = (attention / attention.amax(0).clamp_min(1e-12)).square().square()

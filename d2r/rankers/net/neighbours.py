@@ -4,8 +4,6 @@ It has two forms with one result. The sparse one follows the overlapping pairs. 
 pairs of an image, in few operators whose shapes depend on no value.
 """
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
@@ -25,35 +23,52 @@ _DENSE_COST = 2_500_000
 _ROW_BITS = (1 << 32) - 1
 
 
-class Neighbours(NamedTuple):
-    """K slots for each of N boxes: the strongest overlap from each detector, then that of any other class.
+class Neighbours:
+    """K slots for each of a pool's N boxes: the strongest overlap from each detector, then of another class.
 
     Strength is score times IoU cubed. A detector's slot prefers a box of the same class.
 
     Attributes:
         rows: (K, N); the box's own where the slot is empty.
-        mask: (K, N) 0 where the slot is empty, else 1. Past ``MAX_DETECTORS`` only the strongest detectors
-            get a slot, and the mask is over 1 as far as they stand for the others.
-        filled: (P,) flat positions of the slots that are not empty, where it pays to compare only those.
+        found: (K, N) 0 where the slot is empty, else 1.
+        mask: the same, but past ``MAX_DETECTORS`` only the strongest detectors get a slot, and it is over 1
+            as far as they stand for the others.
     """
 
-    rows: Tensor
-    mask: Tensor
-    filled: Tensor | None
+    def __init__(self, pool: Pool) -> None:
+        images, detectors = pool.present.shape
+        dense = pool.real is not None or (images == 1 and len(pool) ** 2 * (detectors + 5) <= _DENSE_COST)
+        strength, rows = (dense_search if dense else sparse_search)(pool)
+        self.found = self.mask = strength.sign().type_as(pool.scores)
+        if detectors > MAX_DETECTORS:
+            best, slots = strength[:-1].topk(MAX_DETECTORS, 0, sorted=False)
+            slots = torch.cat([slots, torch.full_like(slots[:1], detectors)])
+            self.found, rows = self.found.gather(0, slots), rows.gather(0, slots)
+            stands_for = strength[:-1].sum(0) / best.sum(0).clamp_min(1e-30)
+            self.mask = self.found * stands_for.type_as(pool.scores)
+        self.rows, self._flat_rows, self._geometry = rows, rows.view(-1), pool.geometry
+        self._filled = None
+        if not (dense or pool.geometry.fills_bounds):  # their IoU is too dear to spend on empty slots
+            filled = self.found.view(-1).nonzero().view(-1)
+            self._filled = filled, filled % len(pool), self._flat_rows.index_select(0, filled)
 
+    def gather(self, values: Tensor) -> Tensor:
+        """(..., N) -> (..., K, N)."""
+        return values.index_select(-1, self._flat_rows).view(*values.shape[:-1], *self.rows.shape)
 
-def find_neighbours(pool: Pool) -> Neighbours:
-    images, detectors = pool.present.shape
-    dense = pool.real is not None or (images == 1 and len(pool) ** 2 * (detectors + 5) <= _DENSE_COST)
-    strength, index = (dense_search if dense else sparse_search)(pool)
-    mask = strength.sign()
-    if len(strength) > MAX_DETECTORS + 1:
-        best, slots = strength[:-1].topk(MAX_DETECTORS, 0, sorted=False)
-        slots = torch.cat([slots, torch.full_like(slots[:1], len(strength) - 1)])
-        mask = mask.gather(0, slots) * (strength[:-1].sum(0) / best.sum(0).clamp_min(1e-30))
-        index = index.gather(0, slots)
-    filled = None if dense or pool.geometry.fills_bounds else mask.view(-1).nonzero().view(-1)
-    return Neighbours(index, mask.type_as(pool.scores), filled)
+    def compare(self, coordinates: Tensor) -> tuple[Tensor, Tensor]:
+        """(D, N) -> the neighbours' (D, K, N) offsets and (K, N) IoU, both 0 in an empty slot."""
+        geometry, found = self._geometry, self.found
+        if self._filled is None:
+            own, theirs = coordinates.T, self.gather(coordinates).permute(1, 2, 0)
+            offsets, area = geometry.encode(theirs, own).permute(2, 0, 1), geometry.area(own)
+            iou = geometry.iou(theirs, own, self.gather(area) + area)
+            return offsets.type_as(found), iou.type_as(found) * found
+        slots, *rows = self._filled
+        own, theirs = (coordinates.index_select(1, side).T for side in rows)
+        pairs = torch.cat([geometry.encode(theirs, own).T, geometry.iou(theirs, own)[None]]).type_as(found)
+        pairs = pairs.new_zeros(len(pairs), found.numel()).index_copy_(1, slots, pairs).view(-1, *found.shape)
+        return pairs[:-1], pairs[-1]
 
 
 def dense_search(pool: Pool) -> tuple[Tensor, Tensor]:

@@ -17,7 +17,7 @@ from d2r.pipeline.stage import Plan, Stage
 from d2r.rankers.net.grid import Grid
 from d2r.rankers.net.losses import outcome_loss, placement_loss
 from d2r.rankers.net.model import IOU_KNOTS, Adapter, Boxes, Fused, Network, widened
-from d2r.rankers.net.neighbours import find_neighbours
+from d2r.rankers.net.neighbours import Neighbours
 from d2r.rankers.net.recalibration import Recalibration
 from d2r.rankers.net.scene import Scene, class_evidence
 from d2r.rankers.net.statistics import (
@@ -197,9 +197,8 @@ class NeighbourNet(Stage, part="neighbour-net"):
         nothing = voters[:0]
         adapter, scene = (self.adapter, self.scene(pool, top, evidence)) if self.labelled else (None, nothing)
         features = nothing if pool.features is None else pool.features.T
-        neighbours = find_neighbours(pool)
         return self.network(
-            boxes, neighbours, statistics, pool.geometry, self.outward, adapter, scene, features
+            boxes, Neighbours(pool), statistics, pool.geometry, self.outward, adapter, scene, features
         )
 
     def _with_dropout(self, pool: Pool) -> Pool:

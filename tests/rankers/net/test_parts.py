@@ -9,7 +9,7 @@ from torchvision.ops import box_iou
 import d2r
 from d2r.rankers.net.losses import outcome_loss
 from d2r.rankers.net.model import IOU_KNOTS, Network
-from d2r.rankers.net.neighbours import MAX_DETECTORS, dense_search, find_neighbours, sparse_search
+from d2r.rankers.net.neighbours import MAX_DETECTORS, Neighbours, dense_search, sparse_search
 from d2r.rankers.net.stage import WEIGHTS
 from d2r.rankers.net.statistics import STATISTICS, detector_statistics, known_classes
 from d2r.training.pretraining.episodes import Task
@@ -34,7 +34,8 @@ def test_neighbours_equal_those_of_a_full_matrix():
         other_class, 0.03, 1 + 7 * ((pool.scores > pool.scores[:, None]) & (overlap > 0.5))
     )
     strength = pool.scores * overlap**3 * (overlap > 0.2) * preference
-    index, mask, _ = find_neighbours(pool)
+    neighbours = Neighbours(pool)
+    index, mask = neighbours.rows, neighbours.mask
     for slot, offered in enumerate([*(pool.source == source for source in range(3)), other_class]):
         top, rows = (strength * offered).max(1)
         assert (top > 0).sum() > 50
@@ -62,7 +63,7 @@ def test_many_detectors_share_few_slots_and_keep_their_vote():
         results = {f"{k}": [found if k >= silent else torch.zeros(0, 6)] for k in range(count)}
         return d2r.fuse(results)[0]["scores"][0].item()
 
-    assert len(find_neighbours(pool_of(d2r.simulate(3, detectors=20)[0])).rows) == MAX_DETECTORS + 1
+    assert len(Neighbours(pool_of(d2r.simulate(3, detectors=20)[0])).rows) == MAX_DETECTORS + 1
     assert top_score(40) == pytest.approx(top_score(8), abs=0.1)
     assert top_score(40, silent=28) < top_score(40) - 0.15
 
