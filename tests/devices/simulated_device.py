@@ -53,6 +53,8 @@ class SimulatedDevice(TorchFunctionMode):
         name, kwargs = func.__name__, kwargs or {}
         if name == "__get__" and func.__self__ is Tensor.device:
             return self.device if is_there(args[0]) else CPU
+        if name == "__get__" and func.__self__ is Tensor.is_cpu:
+            return not is_there(args[0])
         if name in ("device", "_parse_to"):
             return func(*args, **kwargs)
         given = tensors(args, kwargs)

@@ -46,7 +46,7 @@ def assert_finds_the_objects(result, boxes=BOXES, labels=LABELS):
 
 def test_a_model_gets_the_same_pixels_from_every_kind_of_image(models, tmp_path):
     Image.fromarray(IMAGE).save(file := tmp_path / "image.png")
-    own = models["a"](file, conf=0.001)[0].boxes
+    own = models["a"](file, conf=0.001)[0].boxes.cpu()  # ultralytics picks the GPU by itself
     assert own.conf.min() < 0.01
     planes = torch.from_numpy(IMAGE).permute(2, 0, 1)
     mixed = d2r.Ensemble({**models, "rcnn": mask_rcnn()})
@@ -90,7 +90,7 @@ def test_masks_lose_their_letterbox(models, tmp_path, shape):
     masks = as_fields(own)["masks"]
     assert masks.shape == (len(own), *shape) != own.masks.data.shape and len(own)
     assert (box_iou(masks_to_boxes(masks[:2]), own.boxes.xyxy[:2]).diag() > 0.75).all()
-    assert (masks.numpy() == sv.Detections.from_ultralytics(own).mask).mean() > 0.99
+    assert (masks.cpu().numpy() == sv.Detections.from_ultralytics(own).mask).mean() > 0.99
 
 
 def test_masks_poses_and_tracks_go_back_to_both_libraries(models, tmp_path):
@@ -108,7 +108,7 @@ def test_masks_poses_and_tracks_go_back_to_both_libraries(models, tmp_path):
             assert (annotator.annotate(IMAGE.copy(), found) != IMAGE).any()
     assert (d2r.to_ultralytics(masked, IMAGE).plot() != IMAGE[..., ::-1]).any()
     (posed,) = d2r.Ensemble({"pose": pose})(IMAGE)
-    points = pose(IMAGE[..., ::-1].copy(), conf=0.001)[0].keypoints.data
+    points = pose(IMAGE[..., ::-1].copy(), conf=0.001)[0].keypoints.data.cpu()
     assert_close(d2r.to_ultralytics(posed, IMAGE).keypoints.data, points[posed["index"]])
 
 
@@ -133,7 +133,7 @@ def test_an_obb_model_s_boxes_keep_their_corners(tmp_path):
     model = partial(YOLO("yolo11n-obb.yaml"), imgsz=64, max_det=5)
     for branch in model.func.model.model[-1].cv3:
         branch[-1].bias.data.zero_()  # so that the untrained model reports something
-    (own,) = model(IMAGE[..., ::-1].copy(), verbose=False)
+    own = model(IMAGE[..., ::-1].copy(), verbose=False)[0].cpu()
     (fused,) = d2r.Ensemble({"a": model, "flipped": d2r.View(model, flip=True)}, refine=False)(IMAGE)
     mine = fused["source"] == 0
     corners = d2r.to_ultralytics(fused, IMAGE).obb.xyxyxyxy[mine]
