@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import onnxruntime
@@ -37,7 +38,7 @@ from d2r.data.tables import concatenate
 from d2r.io.align import align
 from d2r.ops import nms
 
-RUNS = 5
+RUNS = 9
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,16 @@ def quicker_settings(pool: str, arrays: Arrays) -> dict[str, Any]:
     return min(tuned, {}, key=lambda settings: peer_seconds(arrays[::10], **settings))
 
 
+def in_turns(pool: str, arrays: Arrays, *calls: Callable[[], object]) -> list[float]:
+    """The median time of each call, then the peer's time. They take turns, as a shared CPU's speed drifts."""
+    settings = quicker_settings(pool, arrays)
+    for call in calls:
+        call()
+    rounds = [(*map(seconds, calls), peer_seconds(arrays[at::RUNS], **settings)) for at in range(RUNS)]
+    *ours, theirs = zip(*rounds, strict=True)
+    return [*map(median, ours), sum(theirs)]
+
+
 def faster(work: str, ours: float, theirs: float, target: float, note: str = "") -> None:
     verdict = "met" if theirs / ours >= target else "**missed**"
     ratio = f"{theirs / ours:.1f} times as fast"
@@ -97,22 +108,21 @@ def fit(bench: Bench) -> None:
 def whole_half(bench: Bench, pool: str) -> None:
     part, fuser = pools.load(pool, "eval"), bench.fuser(pool)
     lists, arrays, sizes = as_lists(part, bench.device), peer_arrays(part), part.truth.images.sizes
-    ours = seconds(lambda: fuser(lists, image_sizes=sizes), RUNS)
-    theirs = peer_seconds(arrays, **quicker_settings(pool, arrays))
-    work, target = f"`{pool}`, {len(arrays):,} images in one call", 500 if bench.device.type == "cuda" else 50
-    faster(f"{work}, lists", ours, theirs, target)
     tables = {
         name: replace(own, boxes=own.boxes.float()).to(bench.device) for name, own in part.found.items()
     }
-    faster(f"{work}, tables", seconds(lambda: fuser(tables, images=part.truth.images), RUNS), theirs, target)
+    calls = partial(fuser, lists, image_sizes=sizes), partial(fuser, tables, images=part.truth.images)
+    on_lists, on_tables, theirs = in_turns(pool, arrays, *calls)
+    work, target = f"`{pool}`, {len(arrays):,} images in one call", 500 if bench.device.type == "cuda" else 50
+    faster(f"{work}, lists", on_lists, theirs, target)
+    faster(f"{work}, tables", on_tables, theirs, target)
 
 
 def one_image(bench: Bench) -> None:
     part, fuser = pools.load("modern", "eval"), bench.fuser("modern")
     lists, arrays = as_lists(part, bench.device), peer_arrays(part)[::4]
     calls = [{name: [own[at]] for name, own in lists.items()} for at in range(0, len(part.truth.images), 4)]
-    ours = seconds(lambda: [fuser(found) for found in calls], 3)
-    theirs = peer_seconds(arrays, **quicker_settings("modern", arrays))
+    ours, theirs = in_turns("modern", arrays, lambda: [fuser(found) for found in calls])
     faster("`modern`, one image a call", ours / len(calls), theirs / len(calls), 1.5)
 
 
@@ -143,9 +153,8 @@ def exported(bench: Bench) -> None:
     feeds = [{name: column.numpy() for name, column in image.items()} for image in images]
     small = [at for at, image in enumerate(images) if 17 <= len(image["scores"]) <= 23]
     for title, chosen, target in (("", range(0, len(feeds), 4), 4), (" of 17 to 23 boxes", small, 1)):
-        ours = seconds(lambda chosen=chosen: [session.run(None, feeds[at]) for at in chosen], 3)
-        own = [arrays[at] for at in chosen]
-        theirs = peer_seconds(own, **quicker_settings("modern", own))
+        own, fed = [arrays[at] for at in chosen], [feeds[at] for at in chosen]
+        ours, theirs = in_turns("modern", own, lambda fed=fed: [session.run(None, feed) for feed in fed])
         faster(f"`modern`, one image{title} a call, ONNX Runtime", ours / len(own), theirs / len(own), target)
     differences = []
     for image, feed, fused in zip(images, feeds, fuser(as_lists(part, torch.device("cpu"))), strict=True):
@@ -171,8 +180,7 @@ def compiled(bench: Bench) -> None:
     part, fuser = pools.load("modern", "eval"), bench.fuser("modern")
     calls = [[c[None].to(bench.device) for c in own.values()] for own in image_columns(part, fuser)[::4]]
     static, arrays = torch.compile(fuser.static(), fullgraph=True, dynamic=True), peer_arrays(part)[::4]
-    ours = seconds(lambda: [static(*inputs) for inputs in calls], 3)
-    theirs = peer_seconds(arrays, **quicker_settings("modern", arrays))
+    ours, theirs = in_turns("modern", arrays, lambda: [static(*inputs) for inputs in calls])
     faster("`modern`, one image a call, `static()` compiled", ours / len(calls), theirs / len(calls), 1.5)
 
 

@@ -50,7 +50,7 @@ class Pool:
         candidate: (N,) bool: false for a box that is only context. ``None`` is all true.
         features: (N, F) float32, named by ``Layout.columns``.
         probabilities: (N, T) the probability of being a true positive at each of the stage's ``thresholds``.
-        pixels: for each image a (3, H, W) tensor or a file.
+        pixels: for each image a file, or a (3, H, W) tensor on the device where it was given.
         proposals: the boxes of the proposal sources.
         truth: while fitting, the objects, with class indices as labels and sorted by image.
         real: (N,) bool, false for padding. Only a padded pool has it. There every image has the same number

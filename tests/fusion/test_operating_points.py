@@ -102,7 +102,7 @@ class Memorises(Stage):
     """Knows each box of its fit images by its score, and moves the right ones to the top."""
 
     def fit(self, pool, held_out):
-        self.right = pool.scores[pool.outcomes(d2r.Protocol.named("voc07"))[:, 0] == 1]
+        self.register_buffer("right", pool.scores[pool.outcomes(d2r.Protocol.named("voc07"))[:, 0] == 1])
 
     def forward(self, pool):
         return pool.with_(scores=(pool.scores + torch.isin(pool.scores, self.right)) / 2)

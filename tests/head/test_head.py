@@ -115,7 +115,7 @@ class Brightness(d2r.Feature):
 
     def compute(self, pool):
         self.seen = list(pool.pixels)
-        return torch.stack([image.mean() for image in pool.pixels])[pool.image, None]
+        return torch.stack([image.mean() for image in pool.pixels]).to(pool.scores)[pool.image, None]
 
 
 def test_pixels_reach_the_stages_in_the_fit_and_in_the_head(images):
