@@ -17,10 +17,8 @@ SIMPLE = [Calibrate(), Suppress()]
 
 def bright_patch(images):
     masks = [image[:1] > 0.5 for image in images]
-    return [
-        {"boxes": masks_to_boxes(m) + torch.tensor([0, 0, 1, 1]), "scores": [0.9], "labels": [1], "masks": m}
-        for m in masks
-    ]
+    past = torch.tensor([0, 0, 1, 1], device=images[0].device)
+    return [{"boxes": masks_to_boxes(m) + past, "scores": [0.9], "labels": [1], "masks": m} for m in masks]
 
 
 def loader(count=6):
